@@ -1,0 +1,18 @@
+"""WB-DETR: object detection with transformers and no backbone. Names load on first use, so importing is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .models.build import build_model
+    from .util.config import Config
+    from .util.errors import UserError
+
+__all__ = ["Config", "UserError", "build_model"]
+_HOMES = {"Config": ".util.config", "UserError": ".util.errors", "build_model": ".models.build"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

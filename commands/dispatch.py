@@ -1,0 +1,33 @@
+"""Picks the command, and turns a user's mistake into a message and an exit code."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..util.errors import Interrupted, UserError, suggestion
+from . import train
+
+COMMANDS: dict[str, str] = {}
+MISTAKE, STOPPED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if not argv or argv[0].startswith("-"):
+            listing = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
+            return train.run(argv, f"Other commands, each with its own --help:\n{listing}")
+        if argv[0] not in COMMANDS:
+            hint = suggestion(argv[0], COMMANDS) or " Training and --eval take no command word."
+            raise UserError(f"{argv[0]} is not a command.{hint}")
+        return import_module(f".{argv[0]}", __package__).run(argv[1:])
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return MISTAKE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+        return MISTAKE
+    except (Interrupted, KeyboardInterrupt):
+        return STOPPED

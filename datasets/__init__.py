@@ -1,0 +1,1 @@
+"""Reading, augmenting, batching and scoring labelled images."""

@@ -1,0 +1,147 @@
+"""Augmentation as plans: which part of which image goes where. `render.py` carries a plan out.
+
+Planning needs no pixels, so the loader knows every sample's shape before it forms batches, and a chain of resizes and
+crops costs a single resampling.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..util.structures import Size
+from .images import fitted_size
+from .table import AnnotationTable
+
+# DETR's sizes at its image_size of 800. They scale with image_size.
+DETR_SIZE = 800
+DETR_SHORT_SIDES = range(480, 801, 32)
+DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
+DETR_CROP_SIDES = (384, 600)
+
+MAX_ZOOM = float(os.environ.get("X_ZOOM", 1.5))
+CALM_FROM = float(os.environ.get("X_CALM", 0.85))  # From this progress on there are no mosaics, so that training ends on whole scenes.
+CALM_ZOOM = float(os.environ.get("X_CALMZOOM", 1.2))
+
+
+class Colour(NamedTuple):
+    brightness: float
+    contrast: float
+    saturation: float
+    hue: float  # in turns
+
+
+class Placement(NamedTuple):
+    image: int
+    source: tuple[float, float, float, float]  # xyxy in the upright image's pixels
+    place: tuple[int, int, int, int]  # xyxy on the canvas
+    flip: bool = False
+    colour: Colour | None = None
+
+
+class Plan(NamedTuple):
+    """One sample. It goes by the id of its first placement's image."""
+
+    size: Size
+    placements: list[Placement]
+    least_visible: float = 0.0  # An object is dropped unless more than this share of it remains.
+
+
+class Augment(Protocol):
+    def __call__(self, image: int, random: Random, progress: float) -> Plan: ...
+
+
+@dataclass(frozen=True)
+class Looks:
+    """The changes that leave an image's shape alone."""
+
+    hflip: float
+    jitter: float
+    jitter_hue: float
+    jitter_chance: float
+
+    def draw(self, random: Random) -> tuple[bool, Colour | None]:
+        flip = random.random() < self.hflip
+        if random.random() >= self.jitter_chance:
+            return flip, None
+        brightness, contrast, saturation = (1 + random.uniform(-self.jitter, self.jitter) for _ in range(3))
+        return flip, Colour(brightness, contrast, saturation, random.uniform(-self.jitter_hue, self.jitter_hue))
+
+
+@dataclass(frozen=True)
+class Resize:
+    """No augmentation: the whole image, as evaluation sees it."""
+
+    table: AnnotationTable
+    image_size: int
+    max_size: int
+
+    def __call__(self, image: int, random: Random | None = None, progress: float = 0.0) -> Plan:
+        height, width = self.table.size(image)
+        size = fitted_size((height, width), self.image_size, self.max_size)
+        return Plan(size, [Placement(image, (0, 0, width, height), (0, 0, size[1], size[0]))])
+
+
+@dataclass(frozen=True)
+class DetrAugment:
+    """A flip, half the time a resize and a crop, then a resize to a random short side."""
+
+    base: Resize
+    looks: Looks
+
+    def __call__(self, image: int, random: Random, progress: float) -> Plan:
+        height, width = self.base.table.size(image)
+        left, top, crop_width, crop_height = 0.0, 0.0, float(width), float(height)
+        if random.random() < 0.5:
+            scale = random.choice(DETR_SHORT_SIDES_BEFORE_CROP) / min(height, width)
+            least, most = (side / scale for side in DETR_CROP_SIDES)
+            crop_width, crop_height = (random.uniform(least, min(most, side)) for side in (width, height))
+            left, top = random.uniform(0, width - crop_width), random.uniform(0, height - crop_height)
+        short_side = round(random.choice(DETR_SHORT_SIDES) * self.base.image_size / DETR_SIZE)
+        size = fitted_size((math.ceil(crop_height), math.ceil(crop_width)), short_side, self.base.max_size)
+        source = (left, top, left + crop_width, top + crop_height)
+        return Plan(size, [Placement(image, source, (0, 0, size[1], size[0]), *self.looks.draw(random))])
+
+
+class MosaicAugment:
+    """Zoomed and shifted images, one or four to a canvas. All canvases have one size, so nothing is padding."""
+
+    def __init__(self, base: Resize, looks: Looks, mosaic: float, grid: int) -> None:
+        """The canvas has the images' mean height and width, in whole cells of `grid` pixels."""
+        self.base, self.looks, self.mosaic = base, looks, mosaic
+        sample = range(0, len(base.table), math.ceil(len(base.table) / 1000))
+        mean = np.mean([base(image).size for image in sample], axis=0) * float(os.environ.get("X_CANVAS", 1))
+        self.height, self.width = (max(1, round(side / grid)) * grid for side in mean.tolist())
+        self.grid = grid
+
+    def __call__(self, image: int, random: Random, progress: float) -> Plan:
+        calm = progress >= CALM_FROM
+        start = float(os.environ.get("X_GROW", 1))
+        shrink = min(1.0, start + (1 - start) * progress / 0.75)
+        height, width = (max(1, round(side * shrink / self.grid)) * self.grid for side in (self.height, self.width))
+        cells = [(0, 0, width, height)]
+        if not calm and random.random() < self.mosaic:
+            x, y = (round(side * random.uniform(0.25, 0.75)) for side in (width, height))
+            cells = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
+            random.shuffle(cells)
+        images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
+        zooms = [shrink * (CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1) for _ in cells]
+        placements = [self._fill(*choice, random) for choice in zip(cells, images, zooms, strict=True)]
+        return Plan((height, width), placements, least_visible=0.25)
+
+    def _fill(self, cell: tuple[int, int, int, int], image: int, zoom: float, random: Random) -> Placement:
+        """Along each axis, a random part of the image fills the cell, or all of it lies somewhere inside."""
+        sources, places = [], []
+        axes = zip(self.base.table.size(image)[::-1], self.base(image).size[::-1], cell[:2], cell[2:], strict=True)
+        for side, fitted, start, end in axes:
+            zoomed = max(1, round(fitted * zoom))
+            shown = min(zoomed, end - start)
+            skipped, start = random.uniform(0, zoomed - shown), random.randint(start, end - shown)
+            sources.append((skipped * side / zoomed, (skipped + shown) * side / zoomed))
+            places.append((start, start + shown))
+        (left, right), (top, bottom) = sources
+        (x1, x2), (y1, y2) = places
+        return Placement(image, (left, top, right, bottom), (x1, y1, x2, y2), *self.looks.draw(random))

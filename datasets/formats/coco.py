@@ -1,0 +1,101 @@
+"""COCO JSON: the 2017 layout, and the exports of Roboflow, CVAT and Label Studio."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ...util.errors import UserError, some
+from ...util.files import read_json
+from ...util.structures import Category
+from ..draft import Draft
+from ..listing import Listing, split_in
+
+MODEL_LABELLED = "model-labelled"
+SNIFFED_BYTES = 1 << 16
+# COCO's own download holds these beside the boxes.
+OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+
+
+def find(listing: Listing) -> list[list[str]]:
+    """The JSON files that look like COCO: together if each is a different split, otherwise as rivals."""
+    files = [path for path in listing.files(".json") if _looks_like_coco(path)]
+    files = [path for path in files if not os.path.basename(path).startswith(OTHER_TASKS)] or files
+    splits = [split_in(listing.relative(path)) for path in files]
+    if len(set(splits)) < len(files) or ("" in splits and "train" in splits):
+        return [[path] for path in files]
+    return [files] if files else []
+
+
+def _looks_like_coco(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    if name.startswith("instances_") or name.endswith(".coco.json"):
+        return True
+    with open(path, "rb") as file:
+        head = file.read(SNIFFED_BYTES).replace(b"\0", b"")  # UTF-16 is found, so that it can be refused by name.
+    return (b'"images"' in head and b'"file_name"' in head) or (b'"annotations"' in head and b'"bbox"' in head)
+
+
+def read(files: list[str], listing: Listing) -> Draft:
+    draft = Draft()
+    for path in files:
+        coco = read_json(Path(path), object_hook=_without_outline)
+        try:
+            _add_file(draft, coco, path, split_in(listing.relative(path)), listing)
+        except KeyError as error:
+            raise UserError(f"{path} is not complete COCO JSON: an entry has no {error}.") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"{path} is not COCO JSON with boxes as [x, y, width, height]: {error}.") from None
+    return draft
+
+
+def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of COCO's bytes. Dropping each as it is parsed keeps them from ever being held together."""
+    outline = entry.pop("segmentation", None)
+    if outline and isinstance(outline, list) and not entry.get("bbox"):
+        xs, ys = ([value for polygon in outline for value in polygon[axis::2]] for axis in (0, 1))
+        entry["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)] if xs and ys else []
+    return entry
+
+
+def _key(value: Any) -> Any:
+    """An id as it compares: scripts write the same one as 7, 7.0 and "7"."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing: Listing) -> None:
+    draft.model_labelled |= MODEL_LABELLED in str(coco.get("info", ""))
+    labels = _add_classes(draft, coco["categories"], path)
+    images: dict[Any, int | None] = {}
+    for image in coco["images"]:
+        if _key(image["id"]) in images:
+            raise UserError(f"{path} gives the id {image['id']} to two images, so their boxes cannot be told apart.")
+        found = listing.find_image(image["file_name"], path, split)
+        height, width = (round(float(image.get(side) or 0)) for side in ("height", "width"))
+        images[_key(image["id"])] = draft.add_image(found, split, (height, width), image["id"]) if found else None
+        if not found:
+            draft.add_missing(image["file_name"], split)
+    for row in coco.get("annotations", ()) if split == "test" else coco["annotations"]:
+        image_id, category_id = _key(row["image_id"]), _key(row["category_id"])
+        if category_id not in labels:
+            raise UserError(f"{path}: a box has category_id {category_id}, which is not among {some(list(labels))}.")
+        if image_id not in images:
+            raise UserError(f"{path}: a box has image_id {image_id}, which is not among the file's images.")
+        x, y, width, height = map(float, row["bbox"])
+        if (image := images[image_id]) is not None:
+            crowd, area = bool(int(row.get("iscrowd") or 0)), float(row.get("area") or 0)
+            draft.add_object(image, labels[category_id], (x, y, x + width, y + height), crowd, area)
+
+
+def _add_classes(draft: Draft, categories: list[dict[str, Any]], path: str) -> dict[int, int]:
+    """This file's category ids to labels. Splits that number a class differently agree on it by name."""
+    earlier, labels = list(draft.classes), {}
+    for category in sorted(Category(int(entry["id"]), str(entry["name"]).strip()) for entry in categories):
+        if category.id in labels and draft.classes[labels[category.id]].name != category.name:
+            raise UserError(f"{path} gives the id {category.id} to two categories.")
+        same = [label for label, known in enumerate(draft.classes) if known == category]
+        same = same or [label for label, known in enumerate(earlier) if known.name == category.name]
+        if not same:
+            taken = {known.id for known in draft.classes}
+            draft.classes.append(category._replace(id=max(taken) + 1) if category.id in taken else category)
+        labels[category.id] = same[-1] if same else len(draft.classes) - 1
+    return labels

@@ -1,0 +1,46 @@
+"""Chooses the settings that were left at `auto`, from the training data's statistics."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..util.config import Config
+from .table import AnnotationTable
+
+SMALL_OBJECT_PIXELS = 14  # The input size gives three objects in four at least this side...
+SIDE_RANGE = (192, 320)  # ...within these limits on the long side...
+TINY_OBJECT_PIXELS, LARGEST_SIDE = 10, 1024  # ...which are passed only to keep the median object this large.
+IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
+EPOCH_RANGE = (30, 1000)
+
+
+def relative_sides(table: AnnotationTable) -> np.ndarray:
+    """Each object's side (the root of its box's area) as a share of its image's long side."""
+    sides = np.sqrt((table.boxes[:, 2:] - table.boxes[:, :2]).prod(1)) / table.sizes.max(1)[table.owners()]
+    return sides[~table.crowd]
+
+
+def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
+    """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
+    small, median = np.quantile(relative_sides(table), [0.25, 0.5]).tolist()
+    chosen: dict[str, Any] = {}
+    if config.image_size is None:
+        side = float(np.clip(SMALL_OBJECT_PIXELS / small, *SIDE_RANGE))
+        native = float(np.median(table.sizes.max(1)))
+        side = min(max(side, TINY_OBJECT_PIXELS / median), LARGEST_SIDE, max(native, SIDE_RANGE[0]))
+        chosen["image_size"] = config.max_size or 32 * round(side / 32)
+    image_size = config.image_size or chosen["image_size"]
+    if config.max_size is None:
+        chosen["max_size"] = image_size
+    long_sides = np.minimum(image_size * table.sizes.max(1) / table.sizes.min(1), config.max_size or image_size)
+    if config.anchor_size is None and config.decoder == "box_aware":
+        chosen["anchor_size"] = max(4, round(median * float(np.median(long_sides))))
+    if config.num_queries is None:
+        chosen["num_queries"] = 10 * math.ceil((1.25 * table.counts().max() + 25) / 10)
+    if config.mosaic is None and config.augment == "mosaic":
+        # A mosaic's cells would cut large objects to pieces.
+        chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
+    if config.epochs is None and config.max_minutes is None:
+        chosen["epochs"] = int(np.clip(IMAGES_TO_LEARN / len(table), *EPOCH_RANGE))
+    return chosen

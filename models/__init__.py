@@ -1,0 +1,1 @@
+"""The detectors, their parts and their losses."""

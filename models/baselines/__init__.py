@@ -1,0 +1,1 @@
+"""Other people's detectors, to compare with and to start from."""

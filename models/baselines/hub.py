@@ -1,0 +1,58 @@
+"""Reads DETR-R50's published weights from the Hugging Face hub, as a checkpoint of ours."""
+
+import re
+from pathlib import Path
+
+import safetensors.torch
+
+from ...util.checkpoint import Checkpoint
+from ...util.config import Config
+from ...util.errors import UserError
+from ...util.files import read_json
+from ...util.settings import read_settings
+from ...util.structures import Category
+
+DETR_R50 = "facebook/detr-resnet-50"
+# Applied in order, from the hub's names to ours.
+RENAMES = (
+    (r"^model\.backbone\.conv_encoder\.model", "encoder.stem.resnet"),
+    (r"^model\.input_projection", "encoder.stem.project"),
+    (r"^model\.encoder\.(layers\.\d+)\.self_attn_layer_norm", r"encoder.stages.0.\1.around_attention.norm"),
+    (r"^model\.encoder\.(layers\.\d+)\.self_attn", r"encoder.stages.0.\1.attention"),
+    (r"^model\.encoder", "encoder.stages.0"),
+    (r"^model\.decoder\.layernorm", "decoder.norm"),
+    (r"^model\.decoder", "decoder"),
+    (r"^model\.query_position_embeddings\.weight", "decoder.queries"),
+    (r"^class_labels_classifier", "decoder.class_head.layers.0"),
+    (r"^bbox_predictor", "decoder.box_head"),
+    (r"self_attn_layer_norm", "around_self.norm"),
+    (r"encoder_attn_layer_norm", "around_cross.norm"),
+    (r"final_layer_norm", "around_ffn.norm"),
+    (r"self_attn", "self_attention"),
+    (r"encoder_attn", "cross_attention"),
+    (r"q_proj", "query"),
+    (r"k_proj", "key"),
+    (r"v_proj", "value"),
+    (r"out_proj", "out"),
+    (r"fc1", "ffn.expand"),
+    (r"fc2", "ffn.contract"),
+)
+
+
+def load_detr_r50() -> Checkpoint:
+    """Its 91 classes are numbered by COCO id, the unused ids included."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        weights_file, config_file = (hf_hub_download(DETR_R50, name) for name in ("model.safetensors", "config.json"))
+    except (OSError, errors.HfHubHTTPError) as error:
+        raise UserError(f"Cannot download {DETR_R50} from huggingface.co: {error}") from None
+    weights = {}
+    for name, tensor in safetensors.torch.load_file(weights_file).items():
+        for pattern, replacement in RENAMES:
+            name = re.sub(pattern, replacement, name)
+        if not name.endswith("num_batches_tracked"):
+            weights[name] = tensor.flatten(1) if name == "encoder.stem.project.weight" else tensor
+    names = read_json(Path(config_file))["id2label"]
+    classes = [Category(number, names[str(number)]) for number in range(len(names))]
+    return Checkpoint(weights, Config(**read_settings("detr_r50")).stored(), classes)

@@ -1,0 +1,101 @@
+"""Builds a detector from a `Config`. The only file here that reads one."""
+
+from torch import nn
+
+from ..util.config import Config
+from .attention import Attention, PerformerAttention
+from .box_attention import OverlapAttention
+from .box_decoder import BoxAwareDecoder
+from .class_scores import ClassScores, QualityScores, SoftmaxScores
+from .detector import Detector
+from .detr_decoder import DecoderLayer, DetrDecoder
+from .encoder import Encoder, EncoderLayer, Stage
+from .lie_t2t import LIET2T
+from .loss import SetLoss
+from .matcher import HungarianMatcher
+from .positions import POSITIONS
+from .tokeniser import PatchTokeniser
+
+# For settings left at `auto` when there is no data to choose them from.
+FALLBACK_QUERIES, FALLBACK_ANCHOR = 100, 32.0
+
+
+def build_model(config: Config, num_classes: int) -> Detector:
+    """A detector with fresh weights, drawn from torch's global generator."""
+    encoder, widths = _resnet_encoder(config) if config.backbone == "resnet50" else _token_encoder(config)
+    queries = config.num_queries or FALLBACK_QUERIES
+    decoder: nn.Module
+    scores: ClassScores
+    if config.decoder == "detr":
+        decoder = DetrDecoder(_decoder_layers(config, Attention), config.hidden_dim, queries, num_classes)
+        scores = SoftmaxScores(config.eos_coef)
+    else:
+        layers, anchor = _decoder_layers(config, OverlapAttention), config.anchor_size or FALLBACK_ANCHOR
+        decoder = BoxAwareDecoder(layers, widths[-config.decoder_levels :], queries, num_classes, anchor)
+        scores = QualityScores()
+    matcher = HungarianMatcher(scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
+    weights = {"loss_ce": config.class_loss_coef, "loss_bbox": config.bbox_loss_coef, "loss_giou": config.giou_loss_coef}
+    loss = SetLoss(matcher, weights, every_layer=not config.no_aux_loss)
+    return Detector(encoder, decoder, loss, queries, config.redraw_every, config.seed)
+
+
+def _token_encoder(config: Config) -> tuple[Encoder, list[int]]:
+    """WB-DETR's encoder, and the widths of the grids that it returns."""
+    width = (config.token_dim or config.hidden_dim) if config.N else config.hidden_dim
+    stem = PatchTokeniser(config.patch_size, config.patch_step, width)
+    gate_reduction = config.gate_reduction if config.backbone == "lie_t2t" else None
+    stages, merges, widths = [], [], []
+    spacing = config.patch_step
+    for index in range(config.N):
+        layer = _encoder_layer(config, config.token_attention, width, round(config.ffn_ratio * width))
+        stages.append(_stage(config, [layer], width, first=index == 0, last=False))
+        stride = config.unfold_stride if spacing < config.out_stride else 1
+        next_width = width
+        if stride > 1:
+            widths.append(width)
+            next_width = max(width, min(round(width * config.token_growth), config.hidden_dim))
+        if index == config.N - 1:
+            next_width = config.hidden_dim
+        merges.append(LIET2T(width, next_width, config.unfold_kernel, stride, config.unfold_padding, gate_reduction))
+        width, spacing = next_width, spacing * stride
+    ffn_width = round(config.ffn_ratio * width)
+    layers = [_encoder_layer(config, config.encoder_attention, width, ffn_width) for _ in range(config.K)]
+    stages.append(_stage(config, layers, width, first=config.N == 0, last=True))
+    return Encoder(stem, stages, merges, config.grad_checkpoint), [*widths, width]
+
+
+def _resnet_encoder(config: Config) -> tuple[Encoder, list[int]]:
+    from .baselines.resnet import ResNetStem  # torchvision takes a second to import.
+
+    width = config.hidden_dim
+    layers = [_encoder_layer(config, "softmax", width, config.dim_feedforward) for _ in range(config.enc_layers)]
+    stem = ResNetStem(width, trainable=config.lr_backbone > 0)
+    return Encoder(stem, [_stage(config, layers, width, first=True, last=True)], [], config.grad_checkpoint), [width]
+
+
+def _encoder_layer(config: Config, kind: str, width: int, ffn_width: int) -> EncoderLayer:
+    wanted_heads = max(1, width * config.nheads // config.hidden_dim)
+    heads = max(count for count in range(1, wanted_heads + 1) if width % count == 0)
+    attention: Attention
+    if kind == "performer":
+        attention = PerformerAttention(width, heads, max(1, round(config.feature_ratio * width / heads)))
+    else:
+        attention = Attention(width, heads, config.dropout)
+    return EncoderLayer(attention, max(1, ffn_width), config.dropout, config.pre_norm)
+
+
+def _stage(config: Config, layers: list[EncoderLayer], width: int, first: bool, last: bool) -> Stage:
+    position = POSITIONS[config.position_embedding](width) if config.position_embedding != "none" else None
+    has_attention = bool(layers) or config.decoder == "detr"
+    return Stage(
+        layers,
+        position,
+        position_in_tokens=first and config.position_at != "attention",
+        position_in_attention=has_attention and config.position_at != "input",
+        norm=nn.LayerNorm(width) if last and (config.pre_norm or not layers) else None,
+    )
+
+
+def _decoder_layers(config: Config, self_attention: type[Attention]) -> list[DecoderLayer]:
+    attentions = (self_attention(config.hidden_dim, config.nheads, config.dropout) for _ in range(config.dec_layers))
+    return [DecoderLayer(attention, config.dim_feedforward, config.dropout, config.pre_norm) for attention in attentions]

@@ -1,0 +1,70 @@
+"""DETR's set loss: match predictions to objects, then penalise their classes and boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..util.seam import Losses
+from ..util.structures import Instances
+from .boxes import compare_boxes
+from .matcher import HungarianMatcher, Objects
+from .predictions import Predictions, RawOutput
+
+
+@dataclass(frozen=True)
+class SetLoss:
+    """Every term is a sum divided by a count over the whole step, so how a batch is split never changes the update."""
+
+    matcher: HungarianMatcher
+    weights: dict[str, float]  # for loss_ce, loss_bbox and loss_giou
+    every_layer: bool
+
+    def __call__(self, raw: RawOutput, targets: Sequence[Instances], images: float, objects: float) -> Losses:
+        layers = raw.layers
+        if not self.every_layer:
+            layers = Predictions(layers.logits[-1:], layers.boxes[-1:], layers.valid)
+        # DETR's log numbers the earlier layers and leaves the last one bare.
+        groups = [(layers, [*(f"_{layer}" for layer in range(len(layers.logits) - 1)), ""])]
+        if raw.proposals is not None:
+            groups.append((raw.proposals, ["_dense"]))
+        packed = Objects.pack(targets, raw.sizes)
+        matches = self.matcher([group for group, _ in groups], packed)
+
+        losses = Losses()
+        for (group, suffixes), match in zip(groups, matches, strict=True):
+            for name, values in self._terms(group, match, packed, images, objects * group.matches_per_object).items():
+                weighted = (self.weights[name] * values).unbind()
+                losses.update({name + suffix: value for suffix, value in zip(suffixes, weighted, strict=True)})
+                for suffix, value in zip(suffixes, values.detach().unbind(), strict=True):
+                    losses.notes[f"{name}{suffix}_unscaled"] = value
+        losses.notes |= self._diagnostics(*groups[0], matches[0], packed, images, objects)
+        return losses
+
+    def _terms(self, group: Predictions, match: Tensor, packed: Objects, images: float, count: float) -> dict[str, Tensor]:
+        """Each unweighted term, [L]."""
+        layer, query, target = match
+        matched = (layer, packed.images[target], query)
+        l1, iou, giou = compare_boxes(group.boxes[matched].T, packed.boxes[target].T)
+        share = (layer == torch.arange(len(group.logits), device=layer.device)[:, None]) / max(count, 1)
+        return {
+            "loss_ce": self.matcher.scores.loss(group.logits, matched, packed.labels[target], iou.detach(), images, count),
+            "loss_bbox": (share * l1).sum(1),
+            "loss_giou": (share * (1 - giou)).sum(1),
+        }
+
+    @torch.no_grad()
+    def _diagnostics(
+        self, group: Predictions, suffixes: list[str], match: Tensor, packed: Objects, images: float, objects: float
+    ) -> dict[str, Tensor]:
+        """DETR's class error, in percent of the objects, and its error in the number of objects."""
+        layer, query, target = match
+        guesses = group.logits[layer, packed.images[target], query].argmax(-1)
+        wrong = ((guesses != packed.labels[target]) & (layer == len(suffixes) - 1)).sum()
+        found = self.matcher.scores.is_object(group.logits).sum(-1)  # [L, B]
+        present = (packed.images == torch.arange(found.shape[1], device=found.device)[:, None]).sum(1)
+        miscounts = (found - present).abs().sum(1) / images
+        notes = {f"cardinality_error{suffix}_unscaled": value for suffix, value in zip(suffixes, miscounts, strict=True)}
+        class_error = 100 * wrong / max(objects, 1)
+        return notes | {"class_error": class_error, "class_error_unscaled": class_error}

@@ -1,0 +1,48 @@
+"""Unfold on channels-last grids: the step that turns pixels into patches, and tokens into neighbourhoods."""
+
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+
+def pad_for_windows(grid: Tensor, kernel: int, stride: int, before: int, rows: int, columns: int) -> Tensor:
+    """Pads [B, H, W, C] with zeros, `before` at the top and left, so that exactly rows x columns windows fit."""
+    bottom = (rows - 1) * stride + kernel - before - grid.shape[1]
+    right = (columns - 1) * stride + kernel - before - grid.shape[2]
+    return F.pad(grid, (0, 0, before, right, before, bottom))
+
+
+def unfold(grid: Tensor, kernel: int, stride: int) -> Tensor:
+    """[B, H, W, C] to [B, h, w, kernel * kernel * C]: each window's rows, then columns, then channels."""
+    if torch.compiler.is_compiling():  # Slices fuse into their consumer and keep the sizes symbolic.
+        return torch.cat([grid[place] for place in _places(grid.shape, kernel, stride)], dim=-1)
+    return _Unfold.apply(grid, kernel, stride)
+
+
+def _places(shape: torch.Size, kernel: int, stride: int) -> list[tuple[slice, slice, slice]]:
+    """For each place in the window, the slice of the grid that it visits."""
+    rows, columns = shape[1] - kernel + 1, shape[2] - kernel + 1
+    offsets = product(range(kernel), repeat=2)
+    return [(slice(None), slice(i, i + rows, stride), slice(j, j + columns, stride)) for i, j in offsets]
+
+
+class _Unfold(torch.autograd.Function):
+    """One copy forward and one strided sum for each place backward, where Tensor.unfold's own backward crawls."""
+
+    @staticmethod
+    def forward(ctx: Any, grid: Tensor, kernel: int, stride: int) -> Tensor:
+        ctx.geometry = grid.shape, kernel, stride
+        windows = grid.unfold(1, kernel, stride).unfold(2, kernel, stride)
+        return rearrange(windows, "b h w c i j -> b h w (i j c)")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        shape = ctx.geometry[0]
+        total = gradient.new_zeros(shape)
+        for place, part in zip(_places(*ctx.geometry), gradient.split(shape[3], dim=-1), strict=True):
+            total[place].add_(part)
+        return total, None, None

@@ -1,0 +1,1 @@
+"""Settings, core types and training plumbing. Imports nothing else from the package."""

@@ -1,0 +1,81 @@
+"""The checkpoint format: tensors and plain values only, so that opening one can never run code."""
+
+import io
+import json
+import warnings
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .config import SETTINGS
+from .errors import UserError, some
+from .files import replacing
+from .structures import Category
+
+FORMAT = "wbdetr"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: dict[str, Tensor]
+    config: dict[str, Any]
+    classes: list[Category]
+    chosen: list[str] = field(default_factory=list)  # The settings that were worked out from the data.
+    metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
+    training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Writes atomically. A name ending in .safetensors gets the weights and their description only."""
+    contents = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(checkpoint)}
+    contents["classes"] = [list(category) for category in checkpoint.classes]
+    with replacing(path) as file:
+        if path.suffix == ".safetensors":
+            weights = {name: tensor.contiguous() for name, tensor in checkpoint.model.items()}
+            description = {name: value for name, value in contents.items() if name not in ("model", "training")}
+            file.write(safetensors.torch.save(weights, {FORMAT: json.dumps(description)}))
+        else:
+            # Through memory, because torch.save hides why a write failed.
+            torch.save(contents, buffer := io.BytesIO())
+            file.write(buffer.getbuffer())
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint at {path}.")
+    try:
+        contents = _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except Exception:  # Unpickling foreign bytes can raise nearly anything.
+        raise UserError(
+            f"{path} cannot be opened: it is cut short, damaged, or not a WB-DETR checkpoint "
+            "(files that hold more than tensors and plain values are never opened)."
+        ) from None
+    if not isinstance(contents, dict) or contents.pop("format", None) != FORMAT:
+        raise UserError(f"{path} is not a WB-DETR checkpoint. For DETR's own weights, use facebook/detr-resnet-50.")
+    if (version := contents.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}. Upgrade wbdetr.")
+    if unknown := sorted(contents["config"].keys() - SETTINGS.keys()):
+        raise UserError(f"{path} comes from a newer release, with the settings {some(unknown)}. Upgrade wbdetr.")
+    return Checkpoint(**contents | {"classes": [Category(*pair) for pair in contents["classes"]]})
+
+
+def _read_torch(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load would take damaged weights without a word.
+            raise zipfile.BadZipFile
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads((file.metadata() or {}).get(FORMAT, "{}"))
+    return description | {"model": safetensors.torch.load_file(path)}

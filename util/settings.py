@@ -1,0 +1,80 @@
+"""Combines defaults, a checkpoint's settings, a YAML file and flags into one `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .config import SETTINGS, Architecture, Config, InputSize, names_in, parse_value
+from .errors import UserError, suggestion
+from .files import read_yaml
+
+PACKAGE = Path(__file__).resolve().parents[1]
+ALIASES = {"data": "coco_path"}
+NO_MASKS = "WB-DETR predicts boxes, and has no mask head"
+REFUSED = {
+    "masks": NO_MASKS,
+    "frozen_weights": NO_MASKS,
+    "mask_loss_coef": NO_MASKS,
+    "dice_loss_coef": NO_MASKS,
+    "coco_panoptic_path": NO_MASKS,
+    "dilation": "there is no dilated backbone; --out_stride 16 gives WB-DETR finer tokens",
+    "remove_difficult": "DETR itself never reads it",
+    "num_classes": "the classes come from the data",
+}
+RESNET_ONLY = {"enc_layers": "its depth is --N and --K", "lr_backbone": "it has no backbone, and --lr covers it all"}
+WBDETR_ONLY = ("N", "K", "patch_size", "patch_step", "token_dim", "out_stride")
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in [PACKAGE / "config.yaml", *sorted(PACKAGE.glob("configs/*.yaml"))]}
+
+
+def checked(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Gives the values under their own names and types. `prefix` is how the user wrote a name: `--` for a flag."""
+    result = {}
+    for key, value in values.items():
+        name = ALIASES.get(key, str(key))
+        if name in REFUSED:
+            raise UserError(f"{prefix}{name} is not supported: {REFUSED[name]}.")
+        if name not in SETTINGS:
+            known = [prefix + known for known in (*SETTINGS, *ALIASES)]
+            raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
+        if name in result:
+            raise UserError(f"{prefix}data and {prefix}coco_path are the same setting: give one.")
+        result[name] = parse_value(SETTINGS[name], value)
+    return result
+
+
+def read_settings(cfg: str | Path) -> dict[str, Any]:
+    """Reads a YAML file, or the preset of that name."""
+    path = Path(cfg).expanduser()
+    if not path.is_file():
+        known = presets()
+        name = str(cfg).removesuffix(".yaml")
+        if name not in known:
+            raise UserError(f"--cfg {cfg} is neither a file nor a preset ({', '.join(known)}).{suggestion(name, known)}")
+        path = known[name]
+    values = read_yaml(path)
+    try:
+        return checked(values)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def combine(from_file: Mapping[str, Any], flags: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:
+    """Weakest first: defaults, the `saved` settings of a checkpoint, the YAML, flags."""
+    saved = saved or {}
+    for name in sorted(names_in(Architecture) & flags.keys() & saved.keys()):
+        if flags[name] != saved[name]:
+            raise UserError(f"--{name} {flags[name]} contradicts the checkpoint, which was built with {saved[name]}.")
+    kept = {name: saved[name] for name in (names_in(Architecture) | names_in(InputSize)) & saved.keys()}
+    values = {**saved, **from_file, **kept, **flags}
+    if "coco_path" in flags and "images" not in flags and flags["coco_path"] != saved.get("coco_path"):
+        values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
+    config = Config(**values)
+    for name in flags:
+        if config.backbone != "resnet50" and name in RESNET_ONLY:
+            raise UserError(f"--{name} does not apply to WB-DETR: {RESNET_ONLY[name]}.")
+        if config.backbone == "resnet50" and name in WBDETR_ONLY:
+            raise UserError(f"--{name} does not apply to --backbone resnet50, which has no patch tokens.")
+    return config

@@ -1,0 +1,50 @@
+"""Turns gradients into new weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .config import Config
+from .muon import Muon
+from .seam import Trainable
+
+
+class Updater:
+    """Clips the gradient and steps the optimisers, unless the gradient is not finite."""
+
+    def __init__(self, model: Trainable, config: Config, dtype: torch.dtype) -> None:
+        by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "other": []}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                by_role[model.role_of(name)].append(parameter)
+        self.parameters = [parameter for group in by_role.values() for parameter in group]
+        self.config = config
+        self.optimizers: dict[str, torch.optim.Optimizer] = {}
+        if config.optimizer == "muon" and by_role["hidden"]:
+            self.optimizers["muon"] = Muon(by_role.pop("hidden"), config.lr, config.weight_decay, dtype)
+        groups = [{"params": group, "role": role} for role, group in by_role.items() if group]
+        self.optimizers["adamw"] = torch.optim.AdamW(groups, fused=True)
+
+    def step(self, rate_factor: float) -> Tensor:
+        """Returns the gradient's norm before clipping, still on the device."""
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
+        if self.config.clip_max_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_max_norm, norm)
+        found_inf = (~norm.isfinite()).float()
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                peak = self.config.lr_backbone if group.get("role") == "backbone" else self.config.lr
+                group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay)
+            # GradScaler's way of having the device skip a step.
+            optimizer.found_inf = found_inf  # type: ignore[attr-defined]
+            optimizer.step()
+            optimizer.zero_grad()
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(saved[name])

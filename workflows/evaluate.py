@@ -1,0 +1,55 @@
+"""`--eval`: scores a checkpoint on a split, and writes detections.json and metrics.json."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from .. import engine
+from ..datasets.loaders import EvalLoader
+from ..datasets.scoring import BoxEvaluator, describe_metrics
+from ..util import distributed
+from ..util.console import say, warn
+from ..util.errors import UserError, some
+from ..util.files import write_json
+from ..util.run_folder import LAST, new_folder
+from ..util.settings import combine
+from .setup import launched, load_data
+from .weights import open_checkpoint, restore_model
+
+
+def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes checked settings from a YAML file and from flags, and returns the metrics."""
+    given = {**from_file, **flags}
+    source = given.get("output_dir") if given.get("resume") == "auto" else given.get("resume") or given.get("weights")
+    if not source:
+        raise UserError("--eval needs weights to score: add --resume CHECKPOINT.")
+    checkpoint = open_checkpoint(source, prefer=LAST) if given.get("resume") == "auto" else open_checkpoint(source)
+    config = combine(from_file, flags, checkpoint.config)
+    with launched(config) as (device, dtype):
+        table = load_data(config).split(config.split)
+        if not len(table.labels):
+            raise UserError(f"The {config.split} split of {config.coco_path} has no boxes to score against.")
+        known = table.relabelled(checkpoint.classes)
+        unknown = table.names_missing_from(checkpoint.classes)
+        if not len(known.labels):
+            ours = some([category.name for category in checkpoint.classes])
+            raise UserError(f"{source} and {config.coco_path} share no class: one has {ours}, the other {some(unknown)}.")
+        if unknown:
+            warn(f"The model does not know {some(unknown)}. Those classes score 0.")
+        model = restore_model(config, checkpoint).to(device)
+        if (most := known.counts().max()) > model.queries:
+            warn(f"An image holds {most} objects, and the model's {model.queries} queries cannot find them all.")
+        if config.compile:
+            model.compile_encoder()
+        evaluator = BoxEvaluator(table, checkpoint.classes, config.max_dets)
+        loader = EvalLoader(known, config, device)
+        with closing(loader.workers):
+            result = engine.evaluate(model, loader, evaluator, device, dtype)
+        if distributed.is_main():
+            say(describe_metrics(result.metrics))
+            folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("eval")
+            write_json(folder / "detections.json", evaluator.results(result.predictions))
+            write_json(folder / "metrics.json", result.metrics, indent=2)
+            say(f"Wrote detections.json and metrics.json to {folder}")
+    return result.metrics
