@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from .models.build import build_model
     from .util.config import Config
     from .util.errors import UserError
+    from .workflows.api import evaluate, load, train
 
-__all__ = ["Config", "UserError", "build_model"]
+__all__ = ["Config", "UserError", "build_model", "evaluate", "load", "train"]
 _HOMES = {"Config": ".util.config", "UserError": ".util.errors", "build_model": ".models.build"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_HOMES.get(name, ".workflows.api"), __name__), name)

@@ -7,7 +7,15 @@ from importlib import import_module
 from ..util.errors import Interrupted, UserError, suggestion
 from . import train
 
-COMMANDS: dict[str, str] = {}
+COMMANDS = {
+    "predict": "find objects in images, folders and video",
+    "export": "write a model as ONNX or safetensors",
+    "inspect": "count and check a dataset, and draw samples of it",
+    "convert": "write a dataset in the COCO layout",
+    "report": "compare runs on one HTML page",
+    "demo": "try a model in the browser",
+    "shapes": "generate a small dataset of shapes",
+}
 MISTAKE, STOPPED = 2, 130
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import Field
 from typing import Any, NoReturn
 
-from ..util.config import choices_of
+from ..util.config import SETTINGS, choices_of
 from ..util.errors import UserError, suggestion
-from ..util.settings import ALIASES, REFUSED
+from ..util.settings import ALIASES, REFUSED, checked
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,3 +41,19 @@ class Parser(argparse.ArgumentParser):
             if spec.type is bool:
                 shape = {"nargs": "?", "const": True, "metavar": "false"}
             group.add_argument(*names, dest=spec.name, default=argparse.SUPPRESS, help=spec.metadata["help"] + default, **shape)
+
+    def add_named_settings(self, title: str, *names: str) -> None:
+        self.add_settings(title, [SETTINGS[name] for name in names])
+
+    def add_data(self) -> None:
+        self.add_argument("--data", "--coco_path", required=True, help=SETTINGS["coco_path"].metadata["help"])
+        self.add_argument("--images", default="", help=SETTINGS["images"].metadata["help"])
+
+    def add_weights(self) -> None:
+        help = "a checkpoint, a run's folder, a .safetensors export, or facebook/detr-resnet-50"
+        self.add_argument("--weights", dest="checkpoint", metavar="WEIGHTS", required=True, help=help)
+
+
+def typed_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings among the parsed flags, checked."""
+    return checked({name: value for name, value in vars(args).items() if name in SETTINGS}, prefix="--")

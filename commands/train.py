@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from ..util.config import SECTIONS
-from ..util.settings import checked, presets, read_settings
-from .flags import Parser
+from ..util.settings import presets, read_settings
+from .flags import Parser, typed_settings
 
 
 def run(argv: Sequence[str], other_commands: str = "") -> int:
@@ -20,9 +20,8 @@ def run(argv: Sequence[str], other_commands: str = "") -> int:
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     for section in SECTIONS:
         parser.add_settings(str(section.__doc__).rstrip("."), fields(section))
-    typed = vars(parser.read(argv))
-    cfg, _ = typed.pop("cfg"), typed.pop("local_rank")
-    from_file, flags = read_settings(cfg) if cfg else {}, checked(typed, prefix="--")
+    args = parser.read(argv)
+    from_file, flags = read_settings(args.cfg) if args.cfg else {}, typed_settings(args)
 
     from ..util.device import tune_process
     from ..workflows.evaluate import evaluate

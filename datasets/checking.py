@@ -29,6 +29,12 @@ class Dataset:
     errors: dict[str, list[str]]  # By split: why it cannot be used.
     unreadable: dict[str, list[str]]  # By split: images that training skips, and that evaluation cannot do without.
     model_labelled: bool
+    has_own_ids: bool  # If not, images go by their file names.
+
+    def problems(self) -> list[str]:
+        """All that stands in the way of using every image."""
+        by_split = (*self.errors.values(), *self.unreadable.values())
+        return list(dict.fromkeys(problem for problems in by_split for problem in problems))
 
     def split(self, name: str, every_image: bool = True) -> AnnotationTable:
         """The named split, if it is fit for use."""
@@ -41,9 +47,9 @@ class Dataset:
 
 def check(draft: Draft, description: str) -> Dataset:
     sizes, unreadable = _measure(draft)
-    table, warnings = _tabulate(draft, sizes)
+    table, warnings = tabulate(draft, sizes)
     splits, notes = _assign_splits(draft)
-    stated = np.reshape(draft.stated_sizes, (-1, 2))
+    stated = draft.sizes()
     disagrees = (stated > 0).all(1) & (stated != sizes).any(1)
 
     tables, errors, unreadable_in = {}, defaultdict(list), defaultdict(list)
@@ -62,12 +68,13 @@ def check(draft: Draft, description: str) -> Dataset:
     for image, problem in unreadable.items():
         unreadable_in[str(splits[image])].append(problem)
     warnings = draft.warnings + warnings
-    return Dataset(description, draft.classes, tables, notes, warnings, errors, unreadable_in, draft.model_labelled)
+    marks = draft.model_labelled, None not in draft.ids
+    return Dataset(description, draft.classes, tables, notes, warnings, errors, unreadable_in, *marks)
 
 
 def _measure(draft: Draft) -> tuple[np.ndarray, dict[int, str]]:
     """Each image's upright size [images, 2] from its header, and why some could not be opened."""
-    sizes, unreadable = np.maximum(np.reshape(draft.stated_sizes, (-1, 2)), 1).astype(np.int64), {}
+    sizes, unreadable = draft.sizes().clip(min=1), {}
     with Progress("Checking images") as progress:
         for image, path in enumerate(draft.paths):
             try:
@@ -79,13 +86,15 @@ def _measure(draft: Draft) -> tuple[np.ndarray, dict[int, str]]:
     return sizes, unreadable
 
 
-def _tabulate(draft: Draft, sizes: np.ndarray) -> tuple[AnnotationTable, list[str]]:
+def tabulate(draft: Draft, sizes: np.ndarray) -> tuple[AnnotationTable, list[str]]:
     """All splits as one table, with boxes clipped to their images and empty ones dropped."""
     rows = np.frombuffer(draft.objects).reshape(-1, 8)
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
     owners, labels = rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64)
     limits = np.tile(sizes[owners, ::-1], 2)
     written = rows[:, 2:6] * limits if draft.relative else rows[:, 2:6]
+    backwards = (written[:, 2:] < written[:, :2]).any(1)
+    written = np.sort(written.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     boxes = written.clip(0, limits)
     extents = boxes[:, 2:] - boxes[:, :2]
     keep = (extents > 0).all(1) & np.isfinite(written).all(1)
@@ -96,6 +105,7 @@ def _tabulate(draft: Draft, sizes: np.ndarray) -> tuple[AnnotationTable, list[st
         return [f"{verb} {which.sum():,} of the boxes, {why}, in {some(files)}."] if files else []
 
     parts = summary("Clipped", clipped, "which reach outside") + summary("Dropped", ~keep, "which have no area")
+    parts += summary("Turned round", keep & backwards, "which were drawn backwards")
     offsets = np.searchsorted(owners, np.arange(len(sizes) + 1))
     areas = np.where(rows[:, 7] > 0, rows[:, 7], extents.prod(1))
     paths, numbers = np.array(draft.paths), np.arange(1, len(sizes) + 1)

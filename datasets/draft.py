@@ -4,10 +4,13 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..util.structures import Category, Size
 from .table import ImageId
 
 UNSPLIT = ""
+MODEL_LABELLED = "model-labelled"  # In the description of a dataset whose boxes a model drew.
 
 
 @dataclass
@@ -38,3 +41,7 @@ class Draft:
 
     def add_missing(self, name: str, split: str) -> None:
         self.missing.setdefault(split, []).append(name)
+
+    def sizes(self) -> np.ndarray:
+        """[images, 2], as stated."""
+        return np.array(self.stated_sizes, dtype=np.int64).reshape(-1, 2)

@@ -35,7 +35,8 @@ class Renderer(Dataset[Batch]):
     def __init__(self, table: AnnotationTable, cache_scales: np.ndarray | None = None) -> None:
         """With `cache_scales` [images], each image is decoded once and kept at that share of its size."""
         self.table, self.cache_scales = table, cache_scales
-        self._cache: dict[int, Tensor] = {}
+        self._cache: dict[str, Tensor] = {}
+        self._latest: tuple[tuple[str, float], Tensor] | None = None
 
     def __getitem__(self, plans: list[Plan]) -> Batch:
         pictures, targets, images, problems = [], [], [], []
@@ -68,11 +69,12 @@ class Renderer(Dataset[Batch]):
 
     def _cut(self, placement: Placement, least_visible: float) -> tuple[Tensor, np.ndarray, np.ndarray]:
         """The placement's pixels, and its boxes on the canvas with their labels."""
-        source, place = np.reshape(placement.source, (2, 2)), np.reshape(placement.place, (2, 2))  # [corner, xy]
+        origin, whole_file = self.table.window(placement.image)
+        source, place = origin + np.reshape(placement.source, (2, 2)), np.reshape(placement.place, (2, 2))  # [corner, xy]
         extent = place[1] - place[0]
         pixels = self._decode(placement.image, scale=(extent / (source[1] - source[0])).max())
         decoded = np.array(pixels.shape[1::-1])
-        reduction = decoded / self.table.sizes[placement.image, ::-1]
+        reduction = decoded / whole_file
         # The crop snaps to whole decoded pixels, and the boxes follow the snapped crop.
         first = np.minimum((source[0] * reduction).round(), decoded - 1).astype(int)
         last = np.clip((source[1] * reduction).round(), first + 1, decoded).astype(int)
@@ -83,7 +85,7 @@ class Renderer(Dataset[Batch]):
             pixels = pixels.flip(1)
 
         boxes, labels = self.table.objects(placement.image)
-        whole = (boxes.reshape(-1, 2, 2) * reduction - first) * (extent / (last - first))
+        whole = ((origin + boxes.reshape(-1, 2, 2)) * reduction - first) * (extent / (last - first))
         cut = whole.clip(0, extent)
         keep = (cut[:, 1] - cut[:, 0]).prod(1) > least_visible * (whole[:, 1] - whole[:, 0]).prod(1)
         if placement.flip:
@@ -91,10 +93,13 @@ class Renderer(Dataset[Batch]):
         return resize(pixels, (int(extent[1]), int(extent[0]))), (cut + place[0]).reshape(-1, 4)[keep], labels[keep]
 
     def _decode(self, image: int, scale: float) -> Tensor:
-        if self.cache_scales is None:
-            return load_pixels(self.table.paths[image], scale)
-        if image not in self._cache:
-            scale = self.cache_scales[image]
-            height, width = (math.ceil(side * scale) for side in self.table.size(image))
-            self._cache[image] = resize(load_pixels(self.table.paths[image], scale), (height, width))
-        return self._cache[image]
+        path = str(self.table.paths[image])
+        if self.cache_scales is not None:
+            if path not in self._cache:
+                scale = self.cache_scales[image]
+                width, height = (math.ceil(side * scale) for side in self.table.window(image)[1])
+                self._cache[path] = resize(load_pixels(path, scale), (height, width))
+            return self._cache[path]
+        if self._latest is None or self._latest[0] != (path, scale):  # The tiles of one file come in a row.
+            self._latest = (path, scale), load_pixels(path, scale)
+        return self._latest[1]

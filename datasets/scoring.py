@@ -47,9 +47,12 @@ class BoxEvaluator:
             ],
         }
 
+    def by_image(self, predictions: Mapping[ImageId, Instances]) -> list[Instances]:
+        return [predictions[image_id] for image_id in self.table.ids.tolist()]
+
     def flatten(self, predictions: Mapping[ImageId, Instances]) -> tuple[np.ndarray, ...]:
         """Image indices, the table's labels, xyxy boxes and scores. Classes that the table lacks are left out."""
-        found = [predictions[image_id] for image_id in self.table.ids.tolist()]
+        found = self.by_image(predictions)
         images = np.repeat(np.arange(len(found)), [len(each) for each in found])
         labels = self._table_label[np.concatenate([each.labels.numpy() for each in found])]
         boxes = np.concatenate([each.boxes.numpy() for each in found], dtype=np.float64)
@@ -109,6 +112,13 @@ def best_f1(precision: np.ndarray, scores: np.ndarray) -> tuple[float, float | N
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
+
+
+def iou_table(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """[n, m], for xyxy boxes [n, 4] and [m, 4]."""
+    overlap = (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(min=0).prod(-1)
+    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (a, b)]
+    return overlap / np.maximum(areas[0][:, None] + areas[1] - overlap, 1e-12)
 
 
 def _mean(values: np.ndarray) -> float:

@@ -23,6 +23,8 @@ class AnnotationTable:
     labels: np.ndarray  # [objects], indices into `classes`
     crowd: np.ndarray  # [objects], true for regions that are not trained on and not held against a detector
     areas: np.ndarray  # [objects], of the mask where the source gives that, else of the box
+    # [images, 4], where the images are tiles of larger files: the tile's x and y, then the file's width and height.
+    windows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -30,6 +32,12 @@ class AnnotationTable:
     def size(self, image: int) -> Size:
         height, width = self.sizes[image].tolist()
         return height, width
+
+    def window(self, image: int) -> tuple[np.ndarray, np.ndarray]:
+        """Where the image begins in its file, and the file's extent, both as x and y."""
+        if self.windows is None:
+            return np.zeros(2), self.sizes[image, ::-1]
+        return self.windows[image, :2], self.windows[image, 2:]
 
     def objects(self, image: int) -> tuple[np.ndarray, np.ndarray]:
         """One image's boxes and labels, crowds left out."""
@@ -53,7 +61,8 @@ class AnnotationTable:
     def keep_images(self, keep: np.ndarray) -> "AnnotationTable":
         table = self.keep_objects(keep[self.owners()])
         offsets = table.offsets[np.append(keep, True)]
-        return replace(table, paths=self.paths[keep], ids=self.ids[keep], sizes=self.sizes[keep], offsets=offsets)
+        table = replace(table, paths=self.paths[keep], ids=self.ids[keep], sizes=self.sizes[keep], offsets=offsets)
+        return table if self.windows is None else replace(table, windows=self.windows[keep])
 
     def labels_in(self, classes: Sequence[Category]) -> np.ndarray:
         """For each of our classes, its index in `classes` by name, or -1. Ids only settle ties between equal names."""

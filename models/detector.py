@@ -1,6 +1,7 @@
 """The detector: an encoder, a decoder and the set loss. WB-DETR and DETR-R50 differ only in the encoder's parts."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,13 @@ class Detector(Trainable):
 
     def forward(self, images: ImageBatch) -> RawOutput:
         return self.decoder(self.encoder(images), images.sizes)
+
+    def frozen(self, dtype: torch.dtype) -> Self:
+        """For inference only. Casts the matrices now, which autocast would do again on every call."""
+        for module in self.modules():
+            if isinstance(module, Linear | nn.Conv2d):
+                module.to(dtype)
+        return self.eval().requires_grad_(False)
 
     def compile_encoder(self) -> None:
         self.encoder.compile(dynamic=True)

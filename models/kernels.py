@@ -15,4 +15,9 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def softmax_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, bias, rate)
+    if q.dtype != torch.bfloat16:
+        return F.scaled_dot_product_attention(q, k, v, bias, rate)
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if bias is not None:
+        scores = scores.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else scores + bias
+    return dropout(scores.softmax(-1), rate) @ v

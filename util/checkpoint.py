@@ -19,6 +19,7 @@ from .structures import Category
 
 FORMAT = "wbdetr"
 FORMAT_VERSION = 1
+UNVALIDATED_THRESHOLD = 0.7
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Checkpoint:
     chosen: list[str] = field(default_factory=list)  # The settings that were worked out from the data.
     metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
     training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
+
+    @property
+    def threshold(self) -> float:
+        """The score that gave the best F1 on validation."""
+        return self.metrics.get("threshold") or UNVALIDATED_THRESHOLD
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:

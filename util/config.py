@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from .errors import UserError, suggestion
 
 T = TypeVar("T")
+SMALLEST_TILE = 32
 
 
 def setting(default: T, help: str, low: float = 0, high: float = math.inf) -> T:
@@ -57,6 +58,7 @@ class InputSize:
 
     image_size: int | None = setting(800, "short side of an image in evaluation, and the largest in training", low=8)
     max_size: int | None = setting(1333, "limit on the long side", low=8)
+    tile: int = setting(0, "cut large images into overlapping tiles of this many pixels; 0 for none")
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,8 @@ class Config(Launch, Recipe, Data, InputSize, Architecture):
             raise UserError(f"hidden_dim ({self.hidden_dim}) must be a multiple of nheads ({self.nheads}).")
         if self.unfold_padding >= self.unfold_kernel:
             raise UserError(f"unfold_padding must be less than unfold_kernel ({self.unfold_kernel}).")
+        if 0 < self.tile < SMALLEST_TILE:
+            raise UserError(f"tile is a size in pixels, and must be at least {SMALLEST_TILE}, not {self.tile}.")
         if self.decoder == "box_aware" and self.no_aux_loss:
             raise UserError("no_aux_loss does not suit the box_aware decoder, whose layers each need their own loss.")
 

@@ -21,8 +21,6 @@ def pick_device(name: str) -> torch.device:
     present = ["cpu", *gpus, *["mps"] * torch.backends.mps.is_available()]
     if name not in present:
         raise UserError(f"--device {name} is not on this machine, which has: {', '.join(present)}.")
-    if name in gpus:
-        torch.cuda.set_device(name)
     return torch.device(name)
 
 

@@ -1,7 +1,9 @@
 """The one way to report a problem that the user can fix."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class UserError(Exception):
@@ -23,3 +25,11 @@ def some(items: Sequence[object], limit: int = 5) -> str:
     """The first few items, and how many more there are."""
     shown = ", ".join(map(str, items[:limit]))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports a package that only some features need."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f'This needs {error.name or module}. In the checkout, run: pip install ".[{extra}]"') from None

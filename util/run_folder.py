@@ -15,7 +15,7 @@ import yaml
 from . import distributed
 from .checkpoint import Checkpoint, save_checkpoint
 from .config import Config
-from .errors import UserError
+from .errors import UserError, import_extra
 from .files import read_text, write_text
 
 LAST, BEST, LOG, SETTINGS_FILE = "checkpoint.pth", "best.pth", "log.txt", "config.yaml"
@@ -70,8 +70,8 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write {self.path / LOG}: {error.strerror}.") from None
         for name, value in entry.items() if self.board else ():
-            if isinstance(value, float):
-                self.board.add_scalar(name.replace("_", "/", 1), value, entry["epoch"])
+            # Of a list of metrics, the first is the headline.
+            self.board.add_scalar(name.replace("_", "/", 1), value[0] if isinstance(value, list) else value, entry["epoch"])
 
 
 @contextmanager
@@ -92,7 +92,8 @@ def open_run(config: Config, description: Checkpoint, resumed_from: Path | None,
             entries = read_log(earlier) if earlier and earlier.is_file() else []
             write_text(run.path / LOG, "".join(json.dumps(entry) + "\n" for entry in entries if entry["epoch"] < epoch))
             if config.tensorboard:
-                run.board = stack.enter_context(_tensorboard(run.path, epoch))
+                writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+                run.board = stack.enter_context(writer(str(run.path), purge_step=epoch))
         run.path = distributed.from_main(run.path)
         yield run
 
@@ -112,11 +113,3 @@ def _choose_folder(config: Config, resumed_from: Path | None) -> Path:
     if not ours and (settings.exists() or log.exists()):
         raise UserError(f"{folder} holds a {SETTINGS_FILE} or {LOG} that this run would overwrite. Choose another.")
     return folder
-
-
-def _tensorboard(folder: Path, epoch: int) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise UserError("--tensorboard needs the tensorboard package: pip install tensorboard") from None
-    return SummaryWriter(str(folder), purge_step=epoch)

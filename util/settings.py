@@ -1,12 +1,15 @@
 """Combines defaults, a checkpoint's settings, a YAML file and flags into one `Config`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .config import SETTINGS, Architecture, Config, InputSize, names_in, parse_value
 from .errors import UserError, suggestion
 from .files import read_yaml
+
+if TYPE_CHECKING:  # It imports torch, which `--help` must not wait for.
+    from .checkpoint import Checkpoint
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ALIASES = {"data": "coco_path"}
@@ -61,14 +64,18 @@ def read_settings(cfg: str | Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}") from None
 
 
-def combine(from_file: Mapping[str, Any], flags: Mapping[str, Any], saved: Mapping[str, Any] | None = None) -> Config:
-    """Weakest first: defaults, the `saved` settings of a checkpoint, the YAML, flags."""
-    saved = saved or {}
+def combine(from_file: Mapping[str, Any], flags: Mapping[str, Any], checkpoint: "Checkpoint | None" = None, free: Sequence[str] = ()) -> Config:
+    """Weakest first: defaults, the checkpoint's settings, the YAML, flags. Flags may change `free` of its model."""
+    saved = dict(checkpoint.config) if checkpoint else {}
+    if checkpoint and "max_size" in checkpoint.chosen and flags.get("image_size"):
+        saved["max_size"] = flags["image_size"]  # It only ever followed image_size.
     for name in sorted(names_in(Architecture) & flags.keys() & saved.keys()):
-        if flags[name] != saved[name]:
+        if flags[name] not in (saved[name], None) and name not in free:
             raise UserError(f"--{name} {flags[name]} contradicts the checkpoint, which was built with {saved[name]}.")
     kept = {name: saved[name] for name in (names_in(Architecture) | names_in(InputSize)) & saved.keys()}
-    values = {**saved, **from_file, **kept, **flags}
+    # To a checkpoint, `auto` means what was chosen for it then.
+    typed = {name: value for name, value in flags.items() if value is not None or name not in kept}
+    values = {**saved, **from_file, **kept, **typed}
     if "coco_path" in flags and "images" not in flags and flags["coco_path"] != saved.get("coco_path"):
         values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
     config = Config(**values)

@@ -5,17 +5,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import engine
 from ..datasets.loaders import EvalLoader
 from ..datasets.scoring import BoxEvaluator, describe_metrics
+from ..datasets.tiles import build_evaluator, cut_into_tiles
 from ..util import distributed
+from ..util.checkpoint import Checkpoint
+from ..util.config import Config
 from ..util.console import say, warn
 from ..util.errors import UserError, some
 from ..util.files import write_json
-from ..util.run_folder import LAST, new_folder
+from ..util.run_folder import new_folder
 from ..util.settings import combine
 from .setup import launched, load_data
-from .weights import open_checkpoint, restore_model
+from ..models.weights import inference_model, open_checkpoint
 
 
 def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,28 +29,10 @@ def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
     source = given.get("output_dir") if given.get("resume") == "auto" else given.get("resume") or given.get("weights")
     if not source:
         raise UserError("--eval needs weights to score: add --resume CHECKPOINT.")
-    checkpoint = open_checkpoint(source, prefer=LAST) if given.get("resume") == "auto" else open_checkpoint(source)
-    config = combine(from_file, flags, checkpoint.config)
+    checkpoint = open_checkpoint(source)
+    config = combine(from_file, flags, checkpoint)
     with launched(config) as (device, dtype):
-        table = load_data(config).split(config.split)
-        if not len(table.labels):
-            raise UserError(f"The {config.split} split of {config.coco_path} has no boxes to score against.")
-        known = table.relabelled(checkpoint.classes)
-        unknown = table.names_missing_from(checkpoint.classes)
-        if not len(known.labels):
-            ours = some([category.name for category in checkpoint.classes])
-            raise UserError(f"{source} and {config.coco_path} share no class: one has {ours}, the other {some(unknown)}.")
-        if unknown:
-            warn(f"The model does not know {some(unknown)}. Those classes score 0.")
-        model = restore_model(config, checkpoint).to(device)
-        if (most := known.counts().max()) > model.queries:
-            warn(f"An image holds {most} objects, and the model's {model.queries} queries cannot find them all.")
-        if config.compile:
-            model.compile_encoder()
-        evaluator = BoxEvaluator(table, checkpoint.classes, config.max_dets)
-        loader = EvalLoader(known, config, device)
-        with closing(loader.workers):
-            result = engine.evaluate(model, loader, evaluator, device, dtype)
+        evaluator, result = score_checkpoint(checkpoint, config, device, dtype)
         if distributed.is_main():
             say(describe_metrics(result.metrics))
             folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("eval")
@@ -53,3 +40,24 @@ def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
             write_json(folder / "metrics.json", result.metrics, indent=2)
             say(f"Wrote detections.json and metrics.json to {folder}")
     return result.metrics
+
+
+def score_checkpoint(
+    checkpoint: Checkpoint, config: Config, device: torch.device, dtype: torch.dtype
+) -> tuple[BoxEvaluator, engine.Evaluation]:
+    table = load_data(config, only=config.split).split(config.split)
+    if not len(table.labels):
+        raise UserError(f"The {config.split} split of {config.coco_path} has no boxes to score against.")
+    known, unknown = table.relabelled(checkpoint.classes), table.names_missing_from(checkpoint.classes)
+    if not len(known.labels):
+        ours = some([category.name for category in checkpoint.classes])
+        raise UserError(f"The model and {config.coco_path} share no class: it knows {ours}; the data has {some(unknown)}.")
+    if unknown:
+        warn(f"The model does not know {some(unknown)}. Those classes score 0.")
+    known = cut_into_tiles(known, config.tile)
+    model = inference_model(config, checkpoint, device, dtype)
+    if (most := known.counts().max()) > model.queries:
+        warn(f"An image holds {most} objects, and the model's {model.queries} queries cannot find them all.")
+    evaluator, loader = build_evaluator(table, checkpoint.classes, config), EvalLoader(known, config, device)
+    with closing(loader.workers):
+        return evaluator, engine.evaluate(model, loader, evaluator, device, dtype)

@@ -1,15 +1,14 @@
 """What training and evaluation both do first: join the processes, and open the data."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from ..datasets.checking import Dataset
-from ..datasets.discover import open_dataset
+from ..datasets.discover import announce, open_dataset
 from ..util import distributed
 from ..util.config import Config
-from ..util.console import say, warn
 from ..util.device import explaining_memory, pick_device, pick_dtype
 
 
@@ -18,6 +17,7 @@ def launched(config: Config) -> Iterator[tuple[torch.device, torch.dtype]]:
     """Gives this process's device and precision. The caller's random state is as it was afterwards."""
     device = pick_device(config.device)
     with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         distributed.process_group(device, config.dist_url, config.world_size),
         explaining_memory(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
@@ -25,15 +25,9 @@ def launched(config: Config) -> Iterator[tuple[torch.device, torch.dtype]]:
         yield device, pick_dtype(config.precision, device)
 
 
-def load_data(config: Config) -> Dataset:
+def load_data(config: Config, only: str = "") -> Dataset:
     """One process reads and checks the files. The others get its arrays."""
-    dataset = distributed.from_main(open_dataset(config.coco_path, config.images) if distributed.is_main() else None)
+    dataset = open_dataset(config.coco_path, config.images, only) if distributed.is_main() else None
+    dataset = distributed.from_main(dataset)
     assert dataset is not None
-    counts = ", ".join(f"{len(table):,} {name}" for name, table in dataset.splits.items())
-    labelled = ", model-labelled" if dataset.model_labelled else ""
-    say(f"Data: {dataset.description}{labelled}. Images: {counts or 'none'}. Classes: {len(dataset.classes)}.")
-    for note in dataset.notes:
-        say(note)
-    for warning in dataset.warnings:
-        warn(warning)
-    return dataset
+    return announce(dataset)

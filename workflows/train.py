@@ -11,9 +11,10 @@ import torch
 
 from .. import engine
 from ..datasets.loaders import EvalLoader, TrainLoader
-from ..datasets.scoring import BoxEvaluator, describe_metrics
+from ..datasets.scoring import describe_metrics
 from ..datasets.statistics import choose_settings
 from ..datasets.table import AnnotationTable
+from ..datasets.tiles import build_evaluator, cut_into_tiles
 from ..models.build import build_model
 from ..models.detector import Detector
 from ..util import distributed
@@ -26,7 +27,7 @@ from ..util.schedule import Schedule
 from ..util.settings import combine
 from ..util.training import Training
 from .setup import launched, load_data
-from .weights import locate, new_class_names, open_checkpoint, restore_model, transfer_weights
+from ..models.weights import locate, new_class_names, open_checkpoint, restore_model, transfer_weights
 
 STEPS_FOR_DETR_DECODER = 50_000  # From scratch. The paper's recipe takes 1.8 million.
 GENEROUS_STEPS_A_MINUTE = {"cuda": 600, "mps": 120, "cpu": 120}
@@ -38,7 +39,7 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
     resume_path = _resume_path(given)
     resumed = open_checkpoint(resume_path) if resume_path else None
     donor = open_checkpoint(given["weights"]) if given.get("weights") and not resumed else None
-    config = combine(from_file, flags, _inherited(resumed, donor, from_file, flags))
+    config = _from_donor(from_file, flags, donor) if donor else combine(from_file, flags, resumed)
     if resumed and (resumed.training is None or config.optimizer != resumed.config["optimizer"]):
         raise UserError(f"{resume_path} holds no {config.optimizer} state to resume. Start from it with --weights.")
 
@@ -48,6 +49,8 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         classes = resumed.classes if resumed else dataset.classes
         if unknown := train_table.names_missing_from(classes):
             raise UserError(f"{resume_path} does not know the classes {some(unknown)}. Start a new run with --weights.")
+        evaluator = build_evaluator(val_table, classes, config)
+        train_table, val_table = cut_into_tiles(train_table, config.tile), cut_into_tiles(val_table, config.tile)
         config, chosen = _fit_to_data(config, train_table, val_table, resumed)
         if resumed:
             model = restore_model(config, resumed)
@@ -76,7 +79,7 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
             training = Training(model, config, train_loader.steps_per_epoch, run, device, dtype, saved)
             try:
                 with closing(train_loader.workers), closing(val_loader.workers):
-                    engine.fit(training, train_loader, val_loader, BoxEvaluator(val_table, classes, config.max_dets))
+                    engine.fit(training, train_loader, val_loader, evaluator)
             except Interrupted:
                 say(f"Stopped and saved. Continue with --resume {run.path / LAST}")
                 raise
@@ -96,21 +99,14 @@ def _resume_path(given: Mapping[str, Any]) -> Path | None:
     return path if path.is_file() else None
 
 
-def _inherited(
-    resumed: Checkpoint | None, donor: Checkpoint | None, from_file: Mapping[str, Any], flags: Mapping[str, Any]
-) -> dict[str, Any]:
-    """A resumed run keeps all its settings. A donor passes on its model and recipe, but nothing about its data."""
-    if resumed:
-        # A new --image_size brings its own limit, if the old one was only derived from the old size.
-        rederive = "image_size" in flags and "max_size" in resumed.chosen
-        return resumed.config | ({"max_size": None} if rederive else {})
-    if not donor:
-        return {}
+def _from_donor(from_file: Mapping[str, Any], flags: Mapping[str, Any], donor: Checkpoint) -> Config:
+    """`--weights` passes on its model and recipe, but nothing that belongs to its data."""
     for name in ("backbone", "decoder"):
         if from_file.get(name, donor.config[name]) != donor.config[name]:
             warn(f"--weights keeps its own model, with {name} {donor.config[name]}. Only the recipe comes from --cfg.")
     settings = {name: value for name, value in donor.config.items() if name not in {*names_in(Data), "max_minutes"}}
-    return settings | {name: None for name in donor.chosen if name != "anchor_size"}
+    settings |= {name: None for name in donor.chosen if name != "anchor_size"}  # The weights depend on that one.
+    return combine(from_file, flags, replace(donor, config=settings, chosen=[]), free=["num_queries"])
 
 
 def _fit_to_data(

@@ -7,23 +7,19 @@ from typing import Any
 from ...util.errors import UserError, some
 from ...util.files import read_json
 from ...util.structures import Category
-from ..draft import Draft
+from ..draft import MODEL_LABELLED, Draft
 from ..listing import Listing, split_in
 
-MODEL_LABELLED = "model-labelled"
-SNIFFED_BYTES = 1 << 16
+SNIFFED_BYTES = 1 << 20
+TELLING_KEYS = ((b'"images"', b'"file_name"'), (b'"annotations"', b'"image_id"'))
 # COCO's own download holds these beside the boxes.
 OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 
 
 def find(listing: Listing) -> list[list[str]]:
-    """The JSON files that look like COCO: together if each is a different split, otherwise as rivals."""
     files = [path for path in listing.files(".json") if _looks_like_coco(path)]
     files = [path for path in files if not os.path.basename(path).startswith(OTHER_TASKS)] or files
-    splits = [split_in(listing.relative(path)) for path in files]
-    if len(set(splits)) < len(files) or ("" in splits and "train" in splits):
-        return [[path] for path in files]
-    return [files] if files else []
+    return listing.by_split_family(files)
 
 
 def _looks_like_coco(path: str) -> bool:
@@ -32,7 +28,7 @@ def _looks_like_coco(path: str) -> bool:
         return True
     with open(path, "rb") as file:
         head = file.read(SNIFFED_BYTES).replace(b"\0", b"")  # UTF-16 is found, so that it can be refused by name.
-    return (b'"images"' in head and b'"file_name"' in head) or (b'"annotations"' in head and b'"bbox"' in head)
+    return any(all(key in head for key in keys) for keys in TELLING_KEYS)
 
 
 def read(files: list[str], listing: Listing) -> Draft:
@@ -66,10 +62,14 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
     draft.model_labelled |= MODEL_LABELLED in str(coco.get("info", ""))
     labels = _add_classes(draft, coco["categories"], path)
     images: dict[Any, int | None] = {}
+    claimed: dict[str, str] = {}
     for image in coco["images"]:
         if _key(image["id"]) in images:
             raise UserError(f"{path} gives the id {image['id']} to two images, so their boxes cannot be told apart.")
         found = listing.find_image(image["file_name"], path, split)
+        if found and claimed.setdefault(found, image["file_name"]) != image["file_name"]:
+            # Two names led to one file, so one of them is not there.
+            draft.add_missing(f"{claimed[found]} or {image['file_name']}", split)
         height, width = (round(float(image.get(side) or 0)) for side in ("height", "width"))
         images[_key(image["id"])] = draft.add_image(found, split, (height, width), image["id"]) if found else None
         if not found:

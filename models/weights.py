@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from ..models.baselines.hub import DETR_R50, load_detr_r50
-from ..models.build import build_model
-from ..models.detector import Detector
+import torch
+
+from .baselines.hub import DETR_R50, load_detr_r50
+from .build import build_model
+from .detector import Detector
 from ..util.checkpoint import Checkpoint, load_checkpoint
 from ..util.config import Config
 from ..util.errors import UserError
@@ -18,17 +20,25 @@ def locate(source: str | Path, prefer: str = BEST) -> Path:
     return next((path / name for name in (prefer, LAST, BEST) if (path / name).is_file()), path)
 
 
-def open_checkpoint(source: str | Path, prefer: str = BEST) -> Checkpoint:
-    return load_detr_r50() if str(source) == DETR_R50 else load_checkpoint(locate(source, prefer))
+def open_checkpoint(source: str | Path) -> Checkpoint:
+    return load_detr_r50() if str(source) == DETR_R50 else load_checkpoint(locate(source))
 
 
 def restore_model(config: Config, checkpoint: Checkpoint) -> Detector:
     """The checkpoint's model, with the settings of `config` that a checkpoint does not fix."""
-    model = build_model(config, len(checkpoint.classes))
+    with torch.random.fork_rng([]):
+        model = build_model(config, len(checkpoint.classes))
     try:
         model.load_state_dict(checkpoint.model)
     except RuntimeError as error:
         raise UserError(f"The checkpoint's weights do not fit its own settings: {str(error)[:300]}") from None
+    return model
+
+
+def inference_model(config: Config, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Detector:
+    model = restore_model(config, checkpoint).to(device).frozen(dtype)
+    if config.compile:
+        model.compile_encoder()
     return model
 
 

@@ -1,0 +1,27 @@
+"""Write a dataset of any known format in the COCO layout, with upright images and your own names and ids."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..util.errors import UserError
+from .flags import Parser
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("convert", __doc__)
+    parser.add_data()
+    parser.add_argument("--output_dir", type=Path, required=True, help="a new or empty folder")
+    args = parser.read(argv)
+    folder = args.output_dir.expanduser()
+    if folder.resolve().is_relative_to(Path(args.data).expanduser().resolve()):
+        raise UserError(f"--output_dir {folder} lies inside the dataset, which would then hold two. Choose another.")
+
+    from ..datasets.discover import announce, open_dataset
+    from ..datasets.writing import require_empty, write_coco
+
+    require_empty(folder)
+    dataset = announce(open_dataset(args.data, args.images))
+    splits = {name: dataset.split(name) for name in [*dataset.errors, *dataset.splits] or ["train"]}
+    write_coco(splits, folder, dataset.has_own_ids, dataset.model_labelled)
+    print(f"Wrote {', '.join(splits)} to {folder}")
+    return 0

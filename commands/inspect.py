@@ -1,0 +1,34 @@
+"""Count and check a dataset, and save a sheet of its images with their boxes, plain and augmented."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..util.errors import UserError
+from ..util.settings import combine, read_settings
+from .flags import Parser, typed_settings
+
+
+def run(argv: Sequence[str]) -> int:
+    parser = Parser("inspect", __doc__)
+    parser.add_data()
+    parser.add_argument("--cfg", default="quick", help="the settings whose augmentation to show (default: quick)")
+    parser.add_named_settings("Settings", "output_dir", "tile", "seed")
+    args = parser.read(argv)
+    config = combine(read_settings(args.cfg), typed_settings(args))
+
+    from ..datasets.discover import announce, open_dataset
+    from ..util.files import replacing
+    from ..util.run_folder import new_folder
+    from ..workflows.inspect import describe, sample_sheet
+
+    dataset = announce(open_dataset(args.data, args.images))
+    print(describe(dataset))
+    if picture := sample_sheet(dataset, config):
+        folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("inspect")
+        with replacing(folder / "samples.jpg") as file:
+            picture.save(file, "JPEG", quality=90)
+        print(f"\nSamples, each plain row above its augmented one: {folder / 'samples.jpg'}")
+    if problems := dataset.problems():
+        raise UserError("\n".join(problems))
+    print("The warnings are above." if dataset.warnings else "No problems found.")
+    return 0

@@ -1,0 +1,1 @@
+"""Using a trained model: prediction, drawing, export, reports and the demo page."""
