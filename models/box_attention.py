@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..util.structures import TokenGrid
 from .attention import Attention
 from .boxes import compare_boxes
-from .layers import Linear, compute_dtype
+from .kernels import compute_dtype
+from .layers import Linear
 
 # Where each head looks, in units of the box: x and y from its centre, then the spread along x and y.
 VIEWS = (

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..util.structures import ImageBatch, TokenGrid
 from .attention import Attention, key_mask
+from .kernels import tokenwise
 from .layers import FeedForward, Residual, with_position
 from .lie_t2t import LIET2T
 
@@ -24,12 +25,12 @@ class EncoderLayer(nn.Module):
 
     def forward(self, x: Tensor, position: Tensor | None, mask: Tensor | None) -> Tensor:
         """[B, T, D] to the same."""
+        values = self.around_attention.branch_input(x)
+        placed = with_position(values, position)
+        return tokenwise(self._finish, self.ffn.expand.out_features, x, self.attention(placed, placed, values, mask))
 
-        def attend(x: Tensor) -> Tensor:
-            placed = with_position(x, position)
-            return self.attention(placed, placed, x, mask)
-
-        return self.around_ffn(self.around_attention(x, attend), self.ffn)
+    def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        return self.around_ffn(self.around_attention.join(x, attended), self.ffn)
 
 
 class Stage(nn.Module):

@@ -1,23 +1,111 @@
-"""Faster routes to plain operations."""
+"""Faster CPU routes to plain operations. On other devices, and under compilation, each is the plain operation."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+PIECE_ELEMENTS = 1 << 21  # The largest intermediate that still stays in the processor's cache.
+# oneDNN uses AVX-512 wherever there is some. MKL, torch's default for fp32, runs at half speed on AMD's.
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+CPU_FEATURES = torch.cpu.get_capabilities()
+HAS_AMX = bool(CPU_FEATURES.get("amx_bf16"))
+HAS_BF16 = HAS_AMX or bool(CPU_FEATURES.get("avx512_bf16"))
+
+
+def on_eager_cpu(x: Tensor) -> bool:
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type in which matrix products run on the tensor's device just now."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+
+
+def piece_length(x: Tensor, length: int, elements_each: int) -> int:
+    """How many of `length` items to work on at once, when each makes an intermediate of `elements_each`."""
+    return math.ceil(length / math.ceil(length * elements_each / PIECE_ELEMENTS)) if on_eager_cpu(x) else length
+
+
+def tokenwise(function: Callable[..., Tensor], widest: int, *inputs: Tensor) -> Tensor:
+    """Applies a function of single tokens to [B, T, ·] inputs, in cache-sized pieces. `widest` is its widest layer."""
+    batch, length, _ = inputs[0].shape
+    if not on_eager_cpu(inputs[0]) or batch * length * widest <= PIECE_ELEMENTS:
+        return function(*inputs)
+    size = piece_length(inputs[0], batch * length, widest)
+    pieces = zip(*(x.flatten(0, 1).split(size) for x in inputs), strict=True)
+    return torch.cat([function(*piece) for piece in pieces]).unflatten(0, (batch, length))
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor, relu: bool = False) -> Tensor:
+    if on_eager_cpu(x) and HAS_ONEDNN and weight.dtype == compute_dtype(x):
+        if weight.dtype == torch.float32:
+            return _OneDnnLinear.apply(x, weight, bias, relu)
+        if weight.dtype == torch.bfloat16 and HAS_BF16 and not torch.is_grad_enabled():
+            return _onednn(x.to(weight.dtype), weight, bias, relu)
     y = F.linear(x, weight, bias)
-    return y.relu() if relu else y
+    return y.relu_() if relu else y
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+        y = _onednn(x, weight, bias, relu)
+        ctx.save_for_backward(x, weight, y if relu else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight, rectified = ctx.saved_tensors
+        if rectified is not None:
+            gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0)
+        rows, inputs = gradient.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
+        # oneDNN copies a transposed first operand, so that should be the narrower one.
+        to_weight = _onednn(rows.T, inputs.T) if rows.shape[1] <= inputs.shape[1] else _onednn(inputs.T, rows.T).T
+        to_x = _onednn(rows, weight.T).view(x.shape) if ctx.needs_input_grad[0] else None
+        return to_x, to_weight, rows.sum(0), None
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    return F.dropout(x, rate) if rate else x
+    """torch draws a CPU mask one double at a time. Sixteen bits from a light generator are eight times faster."""
+    if not rate:
+        return x
+    if not on_eager_cpu(x):
+        return F.dropout(x, rate)
+    scale = torch.tensor(1 / (1 - rate), dtype=x.dtype)
+    # Seeded from torch's generator, so that seeding and recomputation work as for torch's own dropout.
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(math.ceil(x.numel() / 4)).view(np.uint16)
+    keep = bits[: x.numel()] >= round(2**16 * (1 - 1 / scale.item()))  # Unbiased for the scale as it is rounded.
+    # numpy has no bf16, so the mask is built from the scale's bit pattern.
+    pattern = scale.view(torch.int16 if x.itemsize == 2 else torch.int32).numpy()
+    return x * torch.from_numpy(keep * pattern).view(x.dtype).view(x.shape)
 
 
-def softmax_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rate: float) -> Tensor:
-    if q.dtype != torch.bfloat16:
-        return F.scaled_dot_product_attention(q, k, v, bias, rate)
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """softmax(q kᵀ / √d + mask), [B, heads, Q, T]. A boolean mask is true where attention is allowed."""
     scores = (q * q.shape[-1] ** -0.5) @ k.mT
-    if bias is not None:
-        scores = scores.masked_fill(~bias, -torch.inf) if bias.dtype == torch.bool else scores + bias
-    return dropout(scores.softmax(-1), rate) @ v
+    if mask is not None:
+        scores += torch.where(mask, 0, -torch.inf).to(q.dtype) if mask.dtype == torch.bool else mask
+    return scores.softmax(-1)
+
+
+def softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    """The fused CPU kernel has no dropout, and without AMX it is slow in bf16. There the plain formula wins."""
+    if not (on_eager_cpu(q) and (rate or (q.dtype == torch.bfloat16 and not HAS_AMX))):
+        return F.scaled_dot_product_attention(q, k, v, mask, rate)
+    batch, heads, queries, _ = q.shape
+    size = piece_length(q, queries, batch * heads * k.shape[2])
+    if size == queries:
+        return dropout(attention_weights(q, k, mask), rate) @ v
+    k, v, parts = k.contiguous(), v.contiguous(), q.split(size, dim=2)
+    masks = mask.split(size, dim=2) if mask is not None and mask.shape[2] > 1 else [mask] * len(parts)
+    return torch.cat([dropout(attention_weights(a, k, m), rate) @ v for a, m in zip(parts, masks, strict=True)], dim=2)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -42,7 +41,13 @@ class Residual(nn.Module):
         self.dropout, self.pre_norm = dropout, pre_norm
 
     def forward(self, x: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
-        x = x + dropout(branch(self.norm(x) if self.pre_norm else x), self.dropout * self.training)
+        return self.join(x, branch(self.branch_input(x)))
+
+    def branch_input(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.pre_norm else x
+
+    def join(self, x: Tensor, branch_output: Tensor) -> Tensor:
+        x = x + dropout(branch_output, self.dropout * self.training)
         return x if self.pre_norm else self.norm(x)
 
 
@@ -70,9 +75,3 @@ class Head(nn.Module):
 
 def with_position(x: Tensor, position: Tensor | None) -> Tensor:
     return x if position is None else x + position.to(x.dtype)
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """The type in which matrix products run on the tensor's device just now."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
-from .layers import Linear, compute_dtype
-from .unfold import pad_for_windows, unfold
+from .kernels import compute_dtype
+from .layers import Linear
+from .unfold import map_windows, pad_for_windows
 
 
 class Gate(nn.Module):
@@ -22,7 +23,7 @@ class Gate(nn.Module):
         self.w2 = Linear(self.w1.out_features, width)
 
     def forward(self, t: Tensor) -> Tensor:
-        return self.w2(self.w1(t, relu=True)).sigmoid()
+        return self.w2(self.w1(t, relu=True)).sigmoid_()
 
 
 class LIET2T(nn.Module):
@@ -36,9 +37,8 @@ class LIET2T(nn.Module):
         self.gate = Gate(kernel * kernel * width, gate_reduction) if gate_reduction else None
         self.w3 = Linear(kernel * kernel * width, out_width)
 
-    def merge(self, tokens: Tensor) -> Tensor:
-        """Zero-padded tokens [B, H, W, D] to [B, h, w, out_width]."""
-        t = unfold(tokens, self.kernel, self.stride)
+    def merge(self, t: Tensor) -> Tensor:
+        """Unfolded tokens [..., kernel * kernel * width] to [..., out_width]."""
         return self.w3(t if self.gate is None else t * self.gate(t))
 
     def forward(self, grid: TokenGrid) -> TokenGrid:
@@ -49,6 +49,7 @@ class LIET2T(nn.Module):
         spare = 2 * self.padding - self.kernel
         rows, columns = (torch.sym_max(side + spare, 0) // self.stride + 1 for side in tokens.shape[1:3])
         sizes = (grid.sizes + spare).clamp(min=0) // self.stride + 1
-        tokens = self.merge(pad_for_windows(tokens, self.kernel, self.stride, self.padding, rows, columns))
+        tokens = pad_for_windows(tokens, self.kernel, self.stride, self.padding, rows, columns)
+        tokens = map_windows(self.merge, tokens, self.kernel, self.stride)
         origin = grid.origin + ((self.kernel - 1) / 2 - self.padding) * grid.stride
         return TokenGrid(tokens, sizes, grid.padded, grid.stride * self.stride, origin)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ..util.structures import ImageBatch, TokenGrid, inside
-from .layers import Linear, compute_dtype
-from .unfold import pad_for_windows, unfold
+from .kernels import compute_dtype
+from .layers import Linear
+from .unfold import map_windows, pad_for_windows
 
 # ImageNet's channel statistics, as DETR uses them.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -44,6 +45,6 @@ class PatchTokeniser(nn.Module):
         rows, columns = ((side + self.step - 1) // self.step for side in images.pixels.shape[1:3])
         before = max(0, self.patch - self.step) // 2
         pixels = pad_for_windows(self.normalise(images), self.patch, self.step, before, rows, columns)
-        tokens = self.project(unfold(pixels, self.patch, self.step))
+        tokens = map_windows(self.project, pixels, self.patch, self.step)
         sizes = (images.sizes + self.step - 1) // self.step
         return TokenGrid(tokens, sizes, images.padded, self.step, origin=self.patch / 2 - before)

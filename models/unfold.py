@@ -1,5 +1,6 @@
 """Unfold on channels-last grids: the step that turns pixels into patches, and tokens into neighbourhoods."""
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -8,12 +9,24 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from .kernels import on_eager_cpu, piece_length
+
 
 def pad_for_windows(grid: Tensor, kernel: int, stride: int, before: int, rows: int, columns: int) -> Tensor:
     """Pads [B, H, W, C] with zeros, `before` at the top and left, so that exactly rows x columns windows fit."""
     bottom = (rows - 1) * stride + kernel - before - grid.shape[1]
     right = (columns - 1) * stride + kernel - before - grid.shape[2]
     return F.pad(grid, (0, 0, before, right, before, bottom))
+
+
+def map_windows(function: Callable[[Tensor], Tensor], grid: Tensor, kernel: int, stride: int) -> Tensor:
+    """function(unfold(grid)). Where it can, it works in bands of rows, and never holds the whole unfolded grid."""
+    if not on_eager_cpu(grid) or grid.requires_grad:
+        return function(unfold(grid, kernel, stride))
+    rows, columns = ((side - kernel) // stride + 1 for side in grid.shape[1:3])
+    band = piece_length(grid, rows, len(grid) * columns * kernel * kernel * grid.shape[3])
+    bands = (grid[:, top * stride : (top + band - 1) * stride + kernel] for top in range(0, rows, band))
+    return torch.cat([function(unfold(each, kernel, stride)) for each in bands], dim=1)
 
 
 def unfold(grid: Tensor, kernel: int, stride: int) -> Tensor:
