@@ -1,5 +1,5 @@
 # The paper's WB-DETR(2-8) at patch 16, step 8, and its COCO recipe. These values are also the defaults.
-# Published: 40.2 AP, from one weak source. Ours has 20.2M parameters and has not been trained on COCO.
+# Published: 40.2 AP, from one weak source. Ours has 20.3M parameters and has not been trained on COCO.
 # docs/settings.md lists every setting.
 
 coco_path: data/coco

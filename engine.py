@@ -14,7 +14,7 @@ from .util.console import Progress, duration, say
 from .util.device import autocast, on_device, seed_device
 from .util.errors import Interrupted
 from .util.run_folder import BEST, LAST
-from .util.seam import EvalLoader, Evaluator, TrainLoader, Trainable
+from .util.seam import EvalLoader, Evaluator, Trainable, TrainLoader
 from .util.signals import StopRequest
 from .util.structures import Batch
 from .util.tally import Tally

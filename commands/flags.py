@@ -40,7 +40,9 @@ class Parser(argparse.ArgumentParser):
             shape: dict[str, Any] = {"metavar": "|".join(choices_of(spec)) or ("TEXT" if spec.type is str else "N")}
             if spec.type is bool:
                 shape = {"nargs": "?", "const": True, "metavar": "false"}
-            group.add_argument(*names, dest=spec.name, default=argparse.SUPPRESS, help=spec.metadata["help"] + default, **shape)
+            group.add_argument(
+                *names, dest=spec.name, default=argparse.SUPPRESS, help=spec.metadata["help"] + default, **shape
+            )
 
     def add_named_settings(self, title: str, *names: str) -> None:
         self.add_settings(title, [SETTINGS[name] for name in names])

@@ -1,7 +1,7 @@
 """Train WB-DETR, or score a checkpoint with --eval.
 
-  wbdetr --cfg quick --data DIR --max_minutes 10
-  wbdetr --eval --resume RUN/best.pth
+wbdetr --cfg quick --data DIR --max_minutes 10
+wbdetr --eval --resume RUN/best.pth
 """
 
 import argparse

@@ -23,7 +23,9 @@ DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
 
 MAX_ZOOM = float(os.environ.get("X_ZOOM", 1.5))
-CALM_FROM = float(os.environ.get("X_CALM", 0.85))  # From this progress on there are no mosaics, so that training ends on whole scenes.
+CALM_FROM = float(
+    os.environ.get("X_CALM", 0.85)
+)  # From this progress on there are no mosaics, so that training ends on whole scenes.
 CALM_ZOOM = float(os.environ.get("X_CALMZOOM", 1.2))
 
 

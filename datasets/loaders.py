@@ -99,7 +99,9 @@ class TrainLoader:
         self.images = len(table)
         self.step_images = max(config.effective_batch, config.batch_size * world_size)
         augment = build_augment(table, config)
-        self.planner = StepPlanner(augment, self.images, self.step_images, config.batch_size, config.seed, rank, world_size)
+        self.planner = StepPlanner(
+            augment, self.images, self.step_images, config.batch_size, config.seed, rank, world_size
+        )
         self.steps_per_epoch = self.planner.steps_per_epoch
         self.workers = Workers(Renderer(table, _cache_scales(table, config)), config.num_workers, device)
         self._reported: set[str] = set()

@@ -65,12 +65,17 @@ class Renderer(Dataset[Batch]):
             for piece, placement in zip(pieces, plan.placements, strict=True):
                 x1, y1, x2, y2 = placement.place
                 canvas[y1:y2, x1:x2] = piece
-        return canvas, Instances(torch.from_numpy(np.concatenate(boxes)).float(), torch.from_numpy(np.concatenate(labels)))
+        return canvas, Instances(
+            torch.from_numpy(np.concatenate(boxes)).float(), torch.from_numpy(np.concatenate(labels))
+        )
 
     def _cut(self, placement: Placement, least_visible: float) -> tuple[Tensor, np.ndarray, np.ndarray]:
         """The placement's pixels, and its boxes on the canvas with their labels."""
         origin, whole_file = self.table.window(placement.image)
-        source, place = origin + np.reshape(placement.source, (2, 2)), np.reshape(placement.place, (2, 2))  # [corner, xy]
+        source, place = (
+            origin + np.reshape(placement.source, (2, 2)),
+            np.reshape(placement.place, (2, 2)),
+        )  # [corner, xy]
         extent = place[1] - place[0]
         pixels = self._decode(placement.image, scale=(extent / (source[1] - source[0])).max())
         decoded = np.array(pixels.shape[1::-1])

@@ -30,9 +30,9 @@ class BoxEvaluator:
                 self._table_label[theirs[label]] = label
         # The scorer sees our own numbers, from 1. Images keep the order of their ids, which settles tied scores.
         self._number = np.argsort(np.argsort(table.ids)) + 1
-        self._truth = hotcoco.COCO(self._ground_truth())
+        self._truth = hotcoco.COCO(self.ground_truth())
 
-    def _ground_truth(self) -> dict[str, Any]:
+    def ground_truth(self) -> dict[str, Any]:
         table = self.table
         columns = (self._number[table.owners()], table.labels + 1, to_xywh(table.boxes), table.areas, table.crowd)
         return {
@@ -43,7 +43,9 @@ class BoxEvaluator:
             "categories": [{"id": number, "name": str(number)} for number in range(1, len(table.classes) + 1)],
             "annotations": [
                 {"id": n, "image_id": image, "category_id": label, "bbox": box, "area": area, "iscrowd": int(crowd)}
-                for n, (image, label, box, area, crowd) in enumerate(zip(*(c.tolist() for c in columns), strict=True), 1)
+                for n, (image, label, box, area, crowd) in enumerate(
+                    zip(*(c.tolist() for c in columns), strict=True), 1
+                )
             ],
         }
 

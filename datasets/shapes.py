@@ -46,7 +46,12 @@ def _scene(random: Random, height: int, width: int) -> tuple[Image.Image, list[t
             continue
         category = random.randint(1, len(NAMES))
         colour = tuple(random.sample([random.randint(190, 255), random.randint(60, 255), random.randint(60, 200)], 3))
-        x1, y1, x2, y2 = x * OVERSAMPLING, y * OVERSAMPLING, (x + side) * OVERSAMPLING - 1, (y + side) * OVERSAMPLING - 1
+        x1, y1, x2, y2 = (
+            x * OVERSAMPLING,
+            y * OVERSAMPLING,
+            (x + side) * OVERSAMPLING - 1,
+            (y + side) * OVERSAMPLING - 1,
+        )
         if NAMES[category - 1] == "triangle":
             pen.polygon([(x1, y2), (x2, y2), ((x1 + x2) / 2, y1)], colour)
         else:

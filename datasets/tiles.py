@@ -85,7 +85,9 @@ def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
     count, objects = connected_components(_same_objects(tiles, boxes, labels, scores, windows), directed=False)
     best = _first_of_each(objects, -scores)
     outwards = boxes * [-1, -1, 1, 1]
-    sides = [boxes[_first_of_each(objects, np.where(cut[:, i], -outwards[:, i], -scores), cut[:, i]), i] for i in range(4)]
+    sides = [
+        boxes[_first_of_each(objects, np.where(cut[:, i], -outwards[:, i], -scores), cut[:, i]), i] for i in range(4)
+    ]
     merged = np.stack(sides, axis=1).reshape(count, 4)
     result = Instances(torch.from_numpy(merged).float(), torch.from_numpy(labels[best]), torch.from_numpy(scores[best]))
     return result[torch.from_numpy(np.argsort(-scores[best], kind="stable"))]
@@ -103,7 +105,9 @@ def _same_objects(
         visible = [_areas(part) > 0 for part in shared]
         ours, theirs = members[a][visible[0]], members[b][visible[1]]
         iou = iou_table(shared[0][visible[0]], shared[1][visible[1]])
-        fit = iou * (iou > SAME_OBJECT_IOU) * (labels[ours, None] == labels[theirs]) * scores[ours, None] * scores[theirs]
+        fit = (
+            iou * (iou > SAME_OBJECT_IOU) * (labels[ours, None] == labels[theirs]) * scores[ours, None] * scores[theirs]
+        )
         rows, columns = linear_sum_assignment(fit, maximize=True)
         links.append(np.stack([ours[rows], theirs[columns]])[:, fit[rows, columns] > 0])
     first, second = np.concatenate(links, axis=1)

@@ -85,7 +85,9 @@ def write_yolo(table: AnnotationTable, folder: Path) -> None:
         boxes, labels = table.objects(image)
         centred = np.concatenate([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], axis=1)
         fractions = centred / np.tile(table.sizes[image, ::-1], 2)
-        lines = ("{} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(label, *box) for label, box in zip(labels, fractions, strict=True))
+        lines = (
+            "{} {:.6f} {:.6f} {:.6f} {:.6f}\n".format(label, *box) for label, box in zip(labels, fractions, strict=True)
+        )
         (folder / "labels" / "train" / name).with_suffix(".txt").write_text("".join(lines))
     names = dict(enumerate(category.name for category in table.classes))
     description = {"description": MODEL_LABELLED_NOTE, "train": "images/train", "names": names}

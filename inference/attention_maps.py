@@ -52,7 +52,11 @@ def _on_finest_grid(weights: Tensor, grids: list[TokenGrid]) -> Tensor:
         rows, columns = grid.tokens.shape[1:3]
         if weights.shape[1]:
             level, weights = weights[:, -rows * columns :].view(-1, 1, rows, columns), weights[:, : -rows * columns]
-            total = level if total is None else level + F.interpolate(total, (rows, columns)) * total[0].numel() / level[0].numel()
+            total = (
+                level
+                if total is None
+                else level + F.interpolate(total, (rows, columns)) * total[0].numel() / level[0].numel()
+            )
     assert total is not None
     return total[:, 0]
 

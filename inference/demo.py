@@ -35,12 +35,18 @@ def build_page(predictor: Predictor) -> Any:
         with gradio.Row():
             with gradio.Column():
                 image = gradio.Image(label="Image", type="filepath", image_mode=None, sources=["upload", "clipboard"])
-                threshold = gradio.Slider(0, 1, int(100 * predictor.threshold) / 100, step=0.01, label="Score threshold")
+                threshold = gradio.Slider(
+                    0, 1, int(100 * predictor.threshold) / 100, step=0.01, label="Score threshold"
+                )
             with gradio.Column():
                 picture = gradio.Image(label="Detections", interactive=False, format="jpeg")
-                listing = gradio.Textbox(label="Score, class and box", lines=6, max_lines=12, interactive=False, autoscroll=False)
+                listing = gradio.Textbox(
+                    label="Score, class and box", lines=6, max_lines=12, interactive=False, autoscroll=False
+                )
         image.change(detect, [image, threshold], [found, picture, listing])
-        threshold.change(show, [found, threshold], [picture, listing], trigger_mode="always_last", show_progress="hidden")
+        threshold.change(
+            show, [found, threshold], [picture, listing], trigger_mode="always_last", show_progress="hidden"
+        )
     return page
 
 
@@ -50,6 +56,8 @@ def serve(predictor: Predictor, port: int | None) -> None:
     # System fonts, because the default theme would fetch its own from the web.
     theme = import_extra("gradio", "demo").themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     try:
-        page.launch(server_name="127.0.0.1", server_port=port, share=False, run_history=False, theme=theme, footer_links=[])
+        page.launch(
+            server_name="127.0.0.1", server_port=port, share=False, run_history=False, theme=theme, footer_links=[]
+        )
     except OSError:
         raise UserError(f"Port {port or 7860} is taken. Choose another with --port.") from None

@@ -64,5 +64,7 @@ def sheet(pictures: Iterable[Image.Image], columns: int, gap: int = 6) -> Image.
     page = Image.new("RGB", (columns * width, math.ceil(len(cells) / columns) * height), "white")
     for number, picture in enumerate(cells):
         row, column = divmod(number, columns)
-        page.paste(picture, (column * width + (width - picture.width) // 2, row * height + (height - picture.height) // 2))
+        page.paste(
+            picture, (column * width + (width - picture.width) // 2, row * height + (height - picture.height) // 2)
+        )
     return page

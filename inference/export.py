@@ -85,9 +85,13 @@ def _to_onnx(checkpoint: Checkpoint, config: Config) -> bytes:
     session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
     for shape in CHECKED_SHAPES:
         images = _test_images(*shape)
-        error = disagreement([output.numpy() for output in module(images)], session.run(None, {"images": images.numpy()}))
+        error = disagreement(
+            [output.numpy() for output in module(images)], session.run(None, {"images": images.numpy()})
+        )
         if not error <= TOLERANCE:
-            raise UserError(f"The ONNX model differs from PyTorch by {error:.2g} at shape {shape}, so it was not written.")
+            raise UserError(
+                f"The ONNX model differs from PyTorch by {error:.2g} at shape {shape}, so it was not written."
+            )
     return contents
 
 

@@ -48,11 +48,17 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[object]], shades: np.n
     """`shades` [rows, columns - 1], from 0 to 1, tints the cells after each row's first."""
 
     def cell(i: int, j: int, value: object) -> str:
-        tint = f' style="background:rgba(31,119,180,{0.6 * shades[i, j - 1]:.2f})"' if shades is not None and j and value else ""
+        tint = (
+            f' style="background:rgba(31,119,180,{0.6 * shades[i, j - 1]:.2f})"'
+            if shades is not None and j and value
+            else ""
+        )
         return f"<td{tint}>{escape(str(value))}</td>"
 
     head = "".join(f"<th>{escape(column)}</th>" for column in columns)
-    body = "".join(f"<tr>{''.join(cell(i, j, value) for j, value in enumerate(cells))}</tr>" for i, cells in enumerate(rows))
+    body = "".join(
+        f"<tr>{''.join(cell(i, j, value) for j, value in enumerate(cells))}</tr>" for i, cells in enumerate(rows)
+    )
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
 
 
@@ -80,6 +86,8 @@ def chart(title: str, x_label: str, curves: Mapping[str, Curve], faint: Iterable
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-        figure.savefig(buffer := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        figure.savefig(
+            buffer := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
     svg = buffer.getvalue()
     return f"<figure>{svg[svg.index('<svg') :]}</figure>"

@@ -150,7 +150,9 @@ class Predictor:
         pixels, size = read_source(source, scale_for)
         windows = tile_windows(size, tile or max(size))
         crops = (windows * np.tile(np.divide(pixels.shape[1::-1], size[::-1]), 2)).round().astype(int)
-        return Prepared(source, size, windows, [resize(pixels[y1:y2, x1:x2], input_size(size)) for x1, y1, x2, y2 in crops])
+        return Prepared(
+            source, size, windows, [resize(pixels[y1:y2, x1:x2], input_size(size)) for x1, y1, x2, y2 in crops]
+        )
 
     @torch.inference_mode()
     def run(self, tiles: list[Tensor]) -> Any:

@@ -47,7 +47,9 @@ def _array_pixels(source: object) -> Tensor:
         if first and (not last or isinstance(source, Tensor)):
             array = array.transpose(1, 2, 0)
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNELS)):
-        raise UserError(f"An image array must be [h, w], [h, w, c] or [c, h, w] with 1, 3 or 4 channels, not {array.shape}.")
+        raise UserError(
+            f"An image array must be [h, w], [h, w, c] or [c, h, w] with 1, 3 or 4 channels, not {array.shape}."
+        )
     if array.dtype != np.uint8:
         white = 65535 if array.dtype == np.uint16 else 1 if array.dtype.kind in "fb" and array.max() <= 1.001 else 255
         if not (array.min() >= 0 and array.max() <= 1.001 * white):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..util.errors import UserError, import_extra
 
-SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .wmv".split())
+SUFFIXES = frozenset([".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv"])
 TICKS = Fraction(1, 90_000)
 
 

@@ -53,7 +53,9 @@ def overlaps(boxes: Tensor, logits: Tensor, present: Tensor) -> Tensor:
     # Smooth, so that near ties cannot flip with rounding.
     ahead = ((score[:, None] - score[..., None]) * 20).tanh()
     stronger, weaker = iou * ahead.clamp(min=0), iou * (-ahead).clamp(min=0)
-    return torch.stack([present[:, None].expand_as(iou).float(), stronger, weaker, stronger * score.sigmoid()[:, None]], dim=1)
+    return torch.stack(
+        [present[:, None].expand_as(iou).float(), stronger, weaker, stronger * score.sigmoid()[:, None]], dim=1
+    )
 
 
 class OverlapAttention(Attention):

@@ -98,8 +98,8 @@ class BoxAwareDecoder(nn.Module):
             for values in (tokens, dense_logits.detach(), dense_boxes.detach())
         )
         homes = anchors[picks]
-        read = grids[-int(os.environ.get("X_READ", 9)):]
-        memory = memory[:, -sum(g.tokens.shape[1] * g.tokens.shape[2] for g in read):]
+        read = grids[-int(os.environ.get("X_READ", 9)) :]
+        memory = memory[:, -sum(g.tokens.shape[1] * g.tokens.shape[2] for g in read) :]
         all_logits, all_boxes = [], []
         for layer, class_head, box_head in zip(self.layers, self.class_head[1:], self.box_head[1:], strict=True):
             logits, boxes = logits.detach(), boxes.detach()

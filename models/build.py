@@ -34,7 +34,11 @@ def build_model(config: Config, num_classes: int) -> Detector:
         decoder = BoxAwareDecoder(layers, widths[-config.decoder_levels :], queries, num_classes, anchor)
         scores = QualityScores()
     matcher = HungarianMatcher(scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
-    weights = {"loss_ce": config.class_loss_coef, "loss_bbox": config.bbox_loss_coef, "loss_giou": config.giou_loss_coef}
+    weights = {
+        "loss_ce": config.class_loss_coef,
+        "loss_bbox": config.bbox_loss_coef,
+        "loss_giou": config.giou_loss_coef,
+    }
     loss = SetLoss(matcher, weights, every_layer=not config.no_aux_loss)
     return Detector(encoder, decoder, loss, queries, config.redraw_every, config.seed)
 
@@ -98,4 +102,6 @@ def _stage(config: Config, layers: list[EncoderLayer], width: int, first: bool, 
 
 def _decoder_layers(config: Config, self_attention: type[Attention]) -> list[DecoderLayer]:
     attentions = (self_attention(config.hidden_dim, config.nheads, config.dropout) for _ in range(config.dec_layers))
-    return [DecoderLayer(attention, config.dim_feedforward, config.dropout, config.pre_norm) for attention in attentions]
+    return [
+        DecoderLayer(attention, config.dim_feedforward, config.dropout, config.pre_norm) for attention in attentions
+    ]

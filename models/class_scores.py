@@ -21,7 +21,9 @@ class ClassScores(Protocol):
     def affinity(self, probability: Tensor, iou: Tensor) -> Tensor:
         """How well a candidate suits an object, given its probability for that class. Matching maximises it."""
 
-    def loss(self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float) -> Tensor:
+    def loss(
+        self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float
+    ) -> Tensor:
         """[L], from logits [L, B, Q, ·] and each match's label and IoU. The counts are those of the whole step."""
 
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +45,9 @@ class SoftmaxScores:
     def affinity(self, probability: Tensor, iou: Tensor) -> Tensor:
         return probability
 
-    def loss(self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float) -> Tensor:
+    def loss(
+        self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float
+    ) -> Tensor:
         no_object = logits.shape[-1] - 1
         wanted = labels.new_full(logits.shape[:3], no_object).index_put_(matched, labels)
         surprise = -logits.log_softmax(-1).gather(-1, wanted[..., None])[..., 0]
@@ -71,7 +75,9 @@ class QualityScores:
             return probability
         return probability.sqrt() * iou
 
-    def loss(self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float) -> Tensor:
+    def loss(
+        self, logits: Tensor, matched: Index, labels: Tensor, iou: Tensor, images: float, objects: float
+    ) -> Tensor:
         """DEIM's matchability-aware loss: a focal loss on the background, and plain cross-entropy on the matches."""
         place = (*matched, labels)
         wanted = torch.zeros_like(logits).index_put_(place, iou ** float(os.environ.get("X_Q", 1)))

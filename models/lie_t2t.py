@@ -23,7 +23,7 @@ class Gate(nn.Module):
         self.w2 = Linear(self.w1.out_features, width)
 
     def forward(self, t: Tensor) -> Tensor:
-        return self.w2(self.w1(t, relu=True)).sigmoid_()
+        return self.w2(self.w1(t, relu=True)).sigmoid()
 
 
 class LIET2T(nn.Module):

@@ -42,14 +42,18 @@ class SetLoss:
         losses.notes |= self._diagnostics(*groups[0], matches[0], packed, images, objects)
         return losses
 
-    def _terms(self, group: Predictions, match: Tensor, packed: Objects, images: float, count: float) -> dict[str, Tensor]:
+    def _terms(
+        self, group: Predictions, match: Tensor, packed: Objects, images: float, count: float
+    ) -> dict[str, Tensor]:
         """Each unweighted term, [L]."""
         layer, query, target = match
         matched = (layer, packed.images[target], query)
         l1, iou, giou = compare_boxes(group.boxes[matched].T, packed.boxes[target].T)
         share = (layer == torch.arange(len(group.logits), device=layer.device)[:, None]) / max(count, 1)
         return {
-            "loss_ce": self.matcher.scores.loss(group.logits, matched, packed.labels[target], iou.detach(), images, count),
+            "loss_ce": self.matcher.scores.loss(
+                group.logits, matched, packed.labels[target], iou.detach(), images, count
+            ),
             "loss_bbox": (share * l1).sum(1),
             "loss_giou": (share * (1 - giou)).sum(1),
         }
@@ -65,6 +69,8 @@ class SetLoss:
         found = self.matcher.scores.is_object(group.logits).sum(-1)  # [L, B]
         present = (packed.images == torch.arange(found.shape[1], device=found.device)[:, None]).sum(1)
         miscounts = (found - present).abs().sum(1) / images
-        notes = {f"cardinality_error{suffix}_unscaled": value for suffix, value in zip(suffixes, miscounts, strict=True)}
+        notes = {
+            f"cardinality_error{suffix}_unscaled": value for suffix, value in zip(suffixes, miscounts, strict=True)
+        }
         class_error = 100 * wrong / max(objects, 1)
         return notes | {"class_error": class_error, "class_error_unscaled": class_error}

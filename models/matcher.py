@@ -48,7 +48,9 @@ class HungarianMatcher:
         probability = self.scores.probabilities(predictions.logits).mT[:, objects.images, objects.labels]
         candidates = predictions.boxes.permute(3, 0, 1, 2).contiguous().index_select(2, objects.images)
         l1, iou, giou = compare_boxes(candidates, objects.boxes.T.contiguous()[:, None, :, None])
-        cost = self.l1_weight * l1 - self.giou_weight * giou - self.class_weight * self.scores.affinity(probability, iou)
+        cost = (
+            self.l1_weight * l1 - self.giou_weight * giou - self.class_weight * self.scores.affinity(probability, iou)
+        )
         if predictions.valid is not None:
             cost = cost.masked_fill(~predictions.valid[objects.images], FORBIDDEN)
         return cost.nan_to_num(FORBIDDEN, FORBIDDEN, FORBIDDEN)

@@ -11,6 +11,7 @@ from .errors import UserError, suggestion
 
 T = TypeVar("T")
 SMALLEST_TILE = 32
+TRUTH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 def setting(default: T, help: str, low: float = 0, high: float = math.inf) -> T:
@@ -168,16 +169,18 @@ def parse_value(spec: Field[Any], value: object) -> Any:
     text = str(value).strip()
     if choices := choices_of(spec):
         if text.lower() not in choices:
-            raise UserError(f"{spec.name} must be one of {', '.join(choices)}, not {text!r}.{suggestion(text, choices)}")
+            raise UserError(
+                f"{spec.name} must be one of {', '.join(choices)}, not {text!r}.{suggestion(text, choices)}"
+            )
         return text.lower()
     if spec.type is str:
-        return "" if value is None else str(value)
+        return "" if value in (None, "null") else str(value)
     if spec.type is bool:
-        if text.lower() not in ("true", "false"):
+        if text.lower() not in TRUTH_WORDS:
             raise UserError(f"{spec.name} must be true or false, not {text!r}.")
-        return text.lower() == "true"
+        return TRUTH_WORDS[text.lower()]
     kind, *optional = get_args(spec.type) or (spec.type,)
-    if optional and text.lower() in ("auto", "none"):
+    if optional and text.lower() in ("auto", "none", "null", "~"):
         return None
     try:
         number = float(text)

@@ -71,7 +71,9 @@ class RunFolder:
             raise UserError(f"Cannot write {self.path / LOG}: {error.strerror}.") from None
         for name, value in entry.items() if self.board else ():
             # Of a list of metrics, the first is the headline.
-            self.board.add_scalar(name.replace("_", "/", 1), value[0] if isinstance(value, list) else value, entry["epoch"])
+            self.board.add_scalar(
+                name.replace("_", "/", 1), value[0] if isinstance(value, list) else value, entry["epoch"]
+            )
 
 
 @contextmanager
@@ -109,7 +111,9 @@ def _choose_folder(config: Config, resumed_from: Path | None) -> Path:
     settings, log = folder / SETTINGS_FILE, folder / LOG
     ours = settings.is_file() and read_text(settings).startswith(HEADER)
     if any(folder.glob("checkpoint*.pth")) or (folder / BEST).exists():
-        raise UserError(f"{folder} already holds a run. Continue it with --resume auto, or choose another --output_dir.")
+        raise UserError(
+            f"{folder} already holds a run. Continue it with --resume auto, or choose another --output_dir."
+        )
     if not ours and (settings.exists() or log.exists()):
         raise UserError(f"{folder} holds a {SETTINGS_FILE} or {LOG} that this run would overwrite. Choose another.")
     return folder

@@ -55,7 +55,9 @@ def read_settings(cfg: str | Path) -> dict[str, Any]:
         known = presets()
         name = str(cfg).removesuffix(".yaml")
         if name not in known:
-            raise UserError(f"--cfg {cfg} is neither a file nor a preset ({', '.join(known)}).{suggestion(name, known)}")
+            raise UserError(
+                f"--cfg {cfg} is neither a file nor a preset ({', '.join(known)}).{suggestion(name, known)}"
+            )
         path = known[name]
     values = read_yaml(path)
     try:
@@ -64,7 +66,12 @@ def read_settings(cfg: str | Path) -> dict[str, Any]:
         raise UserError(f"{path}: {error}") from None
 
 
-def combine(from_file: Mapping[str, Any], flags: Mapping[str, Any], checkpoint: "Checkpoint | None" = None, free: Sequence[str] = ()) -> Config:
+def combine(
+    from_file: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    checkpoint: "Checkpoint | None" = None,
+    free: Sequence[str] = (),
+) -> Config:
     """Weakest first: defaults, the checkpoint's settings, the YAML, flags. Flags may change `free` of its model."""
     saved = dict(checkpoint.config) if checkpoint else {}
     if checkpoint and "max_size" in checkpoint.chosen and flags.get("image_size"):

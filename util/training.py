@@ -14,7 +14,7 @@ from .console import Progress, duration, say
 from .errors import Interrupted
 from .profiling import StepProfiler
 from .run_folder import LAST, RunFolder
-from .schedule import Schedule, TrainState
+from .schedule import Schedule
 from .seam import Trainable
 from .signals import StopRequest
 from .tally import Tally
@@ -101,6 +101,8 @@ class Training:
             raise Interrupted
 
     def save(self, name: str) -> None:
-        self.run.save(name, self.model.state_dict(), {"state": asdict(self.state), "optimizer": self.updater.state_dict()})
+        self.run.save(
+            name, self.model.state_dict(), {"state": asdict(self.state), "optimizer": self.updater.state_dict()}
+        )
         if name == LAST:
             self._saved_at = self.state.seconds

@@ -11,6 +11,7 @@ from .. import engine
 from ..datasets.loaders import EvalLoader
 from ..datasets.scoring import BoxEvaluator, describe_metrics
 from ..datasets.tiles import build_evaluator, cut_into_tiles
+from ..models.weights import inference_model, open_checkpoint
 from ..util import distributed
 from ..util.checkpoint import Checkpoint
 from ..util.config import Config
@@ -20,7 +21,6 @@ from ..util.files import write_json
 from ..util.run_folder import new_folder
 from ..util.settings import combine
 from .setup import launched, load_data
-from ..models.weights import inference_model, open_checkpoint
 
 
 def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +51,9 @@ def score_checkpoint(
     known, unknown = table.relabelled(checkpoint.classes), table.names_missing_from(checkpoint.classes)
     if not len(known.labels):
         ours = some([category.name for category in checkpoint.classes])
-        raise UserError(f"The model and {config.coco_path} share no class: it knows {ours}; the data has {some(unknown)}.")
+        raise UserError(
+            f"The model and {config.coco_path} share no class: it knows {ours}; the data has {some(unknown)}."
+        )
     if unknown:
         warn(f"The model does not know {some(unknown)}. Those classes score 0.")
     known = cut_into_tiles(known, config.tile)

@@ -37,7 +37,10 @@ def describe(dataset: Dataset) -> str:
         row("  crowd regions", [int(table.crowd.sum()) for table in tables]),
     ]
     by_class = np.stack([np.bincount(table.labels, minlength=len(dataset.classes)) for table in tables], axis=1)
-    rows += [row(f"  {name} (id {id})", counts) for (id, name), counts in zip(dataset.classes, by_class.tolist(), strict=True)]
+    rows += [
+        row(f"  {name} (id {id})", counts)
+        for (id, name), counts in zip(dataset.classes, by_class.tolist(), strict=True)
+    ]
 
     sides = np.concatenate([table.boxes[:, 2:] - table.boxes[:, :2] for table in tables])
     sizes, counts = np.concatenate([table.sizes for table in tables]), np.concatenate([t.counts() for t in tables])

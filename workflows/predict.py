@@ -25,7 +25,11 @@ def gather_files(paths: Sequence[str]) -> list[str]:
     """The files as given, and the images and videos below each folder. Each comes once."""
     files = []
     for path in map(os.path.expanduser, paths):
-        inside = [file for file in walk(path) if suffix_of(file) in images.SUFFIXES | video.SUFFIXES] if os.path.isdir(path) else [path]
+        inside = (
+            [file for file in walk(path) if suffix_of(file) in images.SUFFIXES | video.SUFFIXES]
+            if os.path.isdir(path)
+            else [path]
+        )
         if not inside:
             raise UserError(f"There are no images or videos in {path}.")
         files += inside
@@ -98,7 +102,9 @@ class PredictionJob:
                 from ..inference.attention_maps import draw_attention  # matplotlib is slow to import.
 
                 (self.folder / "attention").mkdir(exist_ok=True)
-                draw_attention(self.predictor, found).save(self.folder / "attention" / f"{stem}.jpg", quality=JPEG_QUALITY)
+                draw_attention(self.predictor, found).save(
+                    self.folder / "attention" / f"{stem}.jpg", quality=JPEG_QUALITY
+                )
             if self.dataset_format:
                 image = self._draft.add_image(str(found.source), "train", found.size)
                 for box, category in zip(found.boxes.tolist(), found.labels.tolist(), strict=True):

@@ -89,7 +89,10 @@ def _summary(logs: Mapping[str, Log]) -> str:
 def _charts(logs: Mapping[str, Log]) -> Iterator[str]:
     for title, key, read in CHARTS:
         curves = {
-            name: ([entry["epoch"] for entry in log if key in entry], [read(entry[key]) for entry in log if key in entry])
+            name: (
+                [entry["epoch"] for entry in log if key in entry],
+                [read(entry[key]) for entry in log if key in entry],
+            )
             for name, log in logs.items()
         }
         if any(x for x, _ in curves.values()):
@@ -110,14 +113,18 @@ def _analysis(evaluator: BoxEvaluator, result: Evaluation, threshold: float) -> 
     confusion, mistakes = find_mistakes(evaluator, result.predictions, threshold)
     used = [*np.flatnonzero((confusion.sum(0) + confusion.sum(1))[:-1]), len(names)]
     counts, titles = confusion[np.ix_(used, used)], [[*names, "(nothing)"][label] for label in used]
-    confusion_rows = [[title, *(count or "" for count in cells)] for title, cells in zip(titles, counts.tolist(), strict=True)]
+    confusion_rows = [
+        [title, *(count or "" for count in cells)] for title, cells in zip(titles, counts.tolist(), strict=True)
+    ]
     hardest = sorted((each for each in mistakes if each.count), key=lambda each: -each.count)[:HARDEST_IMAGES]
     return [
         page.heading("Each class", 3),
         page.row(
             [
                 page.table(["class", "objects", "AP", "AP50"], class_rows),
-                page.chart("Precision at IoU 0.5", "recall", dict(curves[:NAMED_CURVES]), [c for _, c in curves[NAMED_CURVES:]]),
+                page.chart(
+                    "Precision at IoU 0.5", "recall", dict(curves[:NAMED_CURVES]), [c for _, c in curves[NAMED_CURVES:]]
+                ),
             ]
         ),
         page.heading("Confusion matrix", 3),

@@ -17,6 +17,7 @@ from ..datasets.table import AnnotationTable
 from ..datasets.tiles import build_evaluator, cut_into_tiles
 from ..models.build import build_model
 from ..models.detector import Detector
+from ..models.weights import locate, new_class_names, open_checkpoint, restore_model, transfer_weights
 from ..util import distributed
 from ..util.checkpoint import Checkpoint
 from ..util.config import Config, Data, names_in
@@ -27,7 +28,6 @@ from ..util.schedule import Schedule
 from ..util.settings import combine
 from ..util.training import Training
 from .setup import launched, load_data
-from ..models.weights import locate, new_class_names, open_checkpoint, restore_model, transfer_weights
 
 STEPS_FOR_DETR_DECODER = 50_000  # From scratch. The paper's recipe takes 1.8 million.
 GENEROUS_STEPS_A_MINUTE = {"cuda": 600, "mps": 120, "cpu": 120}
@@ -75,7 +75,11 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         places = {name: os.path.abspath(path) for name in ("coco_path", "images") if (path := getattr(config, name))}
         description = Checkpoint({}, config.stored() | places, classes, chosen, resumed.metrics if resumed else {})
         with open_run(config, description, resume_path, state.epoch) as run:
-            say(f"Resuming {run.path} at epoch {state.epoch}, step {state.step}." if resumed else f"Saving to {run.path}")
+            say(
+                f"Resuming {run.path} at epoch {state.epoch}, step {state.step}."
+                if resumed
+                else f"Saving to {run.path}"
+            )
             training = Training(model, config, train_loader.steps_per_epoch, run, device, dtype, saved)
             try:
                 with closing(train_loader.workers), closing(val_loader.workers):
@@ -150,8 +154,12 @@ def _announce(
     size = sum(parameter.numel() for parameter in model.parameters())
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     say(f"Model: {name}, {size / 1e6:.1f}M parameters, on {distributed.world_size()} x {device.type} in {precision}.")
-    limits = [f"{config.epochs} epochs"] * bool(config.epochs) + [f"{config.max_minutes} minutes"] * bool(config.max_minutes)
-    say(f"Schedule: {' or '.join(limits)}. Steps in an epoch: {loader.steps_per_epoch:,}, of {loader.step_images} images.")
+    limits = [f"{config.epochs} epochs"] * bool(config.epochs) + [f"{config.max_minutes} minutes"] * bool(
+        config.max_minutes
+    )
+    say(
+        f"Schedule: {' or '.join(limits)}. Steps in an epoch: {loader.steps_per_epoch:,}, of {loader.step_images} images."
+    )
     by_epochs = loader.steps_per_epoch * (config.epochs or float("inf"))
     steps = min(by_epochs, GENEROUS_STEPS_A_MINUTE[device.type] * (config.max_minutes or float("inf")))
     if from_scratch and config.decoder == "detr" and steps < STEPS_FOR_DETR_DECODER:

@@ -33,7 +33,7 @@ def _looks_like_coco(path: str) -> bool:
 
 def read(files: list[str], listing: Listing) -> Draft:
     draft = Draft()
-    for path in files:
+    for path in sorted(files, key=lambda path: split_in(listing.relative(path)) != "train"):  # Its class ids win.
         coco = read_json(Path(path), object_hook=_without_outline)
         try:
             _add_file(draft, coco, path, split_in(listing.relative(path)), listing)

@@ -40,7 +40,9 @@ def read(files: list[str], listing: Listing) -> Draft:
                 draft.add_missing(f"the image for {listing.relative(path)}", split)
                 continue
             if sources.setdefault(found, path) != path:
-                raise UserError(f"{sources[found]} and {path} both label {found}. Remove one, or add the missing image.")
+                raise UserError(
+                    f"{sources[found]} and {path} both label {found}. Remove one, or add the missing image."
+                )
             height, width = (round(_number(root, f"size/{side}", path, default="0")) for side in ("height", "width"))
             image = draft.add_image(found, split, (height, width))
             for entry in root.iterfind("object"):
@@ -54,7 +56,9 @@ def read(files: list[str], listing: Listing) -> Draft:
     for image, name, corners in objects:
         draft.add_object(image, label_of[name], corners)
     folders = {folder_of(image) for image in sources}
-    if bare := [os.path.basename(path) for path in listing.images if folder_of(path) in folders and path not in sources]:
+    if bare := [
+        os.path.basename(path) for path in listing.images if folder_of(path) in folders and path not in sources
+    ]:
         draft.warnings.append(f"{len(bare):,} of the images have no XML file and are left out: {some(bare)}.")
     return draft
 

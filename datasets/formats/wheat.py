@@ -65,7 +65,12 @@ def _rows(path: str) -> Iterator[tuple[int, dict[str, str]]]:
     if header is None:
         raise UserError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.")
     lines_before = text.count("\n", 0, header.start())
-    reader = csv.reader(io.StringIO(text[header.start() :]), delimiter=max(",;\t|", key=header[0].count), skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        io.StringIO(text[header.start() :]),
+        delimiter=max(",;\t|", key=header[0].count),
+        skipinitialspace=True,
+        strict=True,
+    )
     try:
         columns = [re.sub(r"[\s_]", "", name).lower() for name in next(reader)]
         for cells in reader:

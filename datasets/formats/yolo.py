@@ -68,7 +68,9 @@ def read(files: list[str], listing: Listing) -> Draft:
 def _listed_classes(path: str) -> list[Category]:
     names = [line.strip() for line in read_text(path).strip().splitlines()]
     if "" in names:
-        raise UserError(f"{path} has a blank line after {names[names.index('') - 1]}. Is it a class? Remove or name it.")
+        raise UserError(
+            f"{path} has a blank line after {names[names.index('') - 1]}. Is it a class? Remove or name it."
+        )
     return [Category(*pair) for pair in enumerate(names)]
 
 
@@ -91,7 +93,9 @@ def _pair_with_images(listing: Listing) -> tuple[dict[str, str], list[str]]:
         if image is None:
             lost.append(path)
         elif label_files.setdefault(image, path) != path:
-            raise UserError(f"{label_files[image]} and {path} both label {image}. Remove one, or add the missing image.")
+            raise UserError(
+                f"{label_files[image]} and {path} both label {image}. Remove one, or add the missing image."
+            )
     return label_files, lost
 
 
@@ -112,7 +116,9 @@ def _described_splits(description: dict[str, Any], source: str, listing: Listing
 
 def _images_of(entry: str, base: str, split: str, source: str, listing: Listing, draft: Draft) -> list[str]:
     parts = [part for part in parts_of(f"{base}/{entry}") if part not in ("", ".", "..")]
-    tails = [os.path.join(root, *parts[i:]) for i in range(len(parts)) for root in (folder_of(source), listing.image_root)]
+    tails = [
+        os.path.join(root, *parts[i:]) for i in range(len(parts)) for root in (folder_of(source), listing.image_root)
+    ]
     for place in tails or [listing.image_root]:
         if suffix_of(place) == ".txt" and os.path.isfile(place):
             found = {line: listing.find_image(line, place) for line in read_lines(place)}
@@ -158,7 +164,9 @@ def _read_labels(path: str, label_of: dict[int, int], has_keypoints: bool) -> li
         elif len(values) >= 6 and len(values) % 2 == 0:
             box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
         else:
-            raise UserError(f"{path}, line {number}: expected `class x y width height` or an outline, not {line[:60]!r}.")
+            raise UserError(
+                f"{path}, line {number}: expected `class x y width height` or an outline, not {line[:60]!r}."
+            )
         if category not in label_of:
             raise UserError(f"{path}, line {number}: class {words[0]} is not among the {len(label_of)} named classes.")
         if max(box) > MOST_OVERSHOOT:

@@ -1,0 +1,20 @@
+# The paper's model and recipe, shrunk until a step takes milliseconds.
+N: 1
+K: 1
+patch_size: 8
+patch_step: 8
+out_stride: 16
+hidden_dim: 32
+nheads: 2
+dec_layers: 2
+dim_feedforward: 32
+num_queries: 10
+image_size: 64
+max_size: 96
+epochs: 2
+lr: 1e-3
+batch_size: 2
+effective_batch: 4
+redraw_every: 2
+precision: fp32
+device: cpu
