@@ -144,8 +144,7 @@ def _validate(training: Training, loader: EvalLoader, evaluator: Evaluator) -> d
     if improved or score == state.best:  # Of equals, the one that trained longer.
         state.best = score
         training.run.save(BEST, training.model.state_dict())
-    say(
-        f"Epoch {state.epoch}  {duration(state.seconds)}  loss {state.sums.get('loss', 0) / max(1, state.good_steps):.3f}"
-        f"  {evaluator.headline} {100 * score:.1f}  best {100 * (state.best or 0):.1f}"
-    )
+    loss = state.sums.get("loss", 0) / max(1, state.good_steps)
+    scores = f"{evaluator.headline} {100 * score:.1f}  best {100 * (state.best or 0):.1f}"
+    say(f"Epoch {state.epoch}  {duration(state.seconds)}  loss {loss:.3f}  {scores}")
     return {f"test_{name}": value for name, value in (result.losses | evaluator.log_entries(result.metrics)).items()}

@@ -5,7 +5,6 @@ crops costs a single resampling.
 """
 
 import math
-import os
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Protocol
@@ -22,11 +21,9 @@ DETR_SHORT_SIDES = range(480, 801, 32)
 DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
 
-MAX_ZOOM = float(os.environ.get("X_ZOOM", 1.5))
-CALM_FROM = float(
-    os.environ.get("X_CALM", 0.85)
-)  # From this progress on there are no mosaics, so that training ends on whole scenes.
-CALM_ZOOM = float(os.environ.get("X_CALMZOOM", 1.2))
+MAX_ZOOM = 1.5
+CALM_FROM = 0.85  # From this progress on there are no mosaics and less zoom, so that training ends on whole scenes.
+CALM_ZOOM = 1.2
 
 
 class Colour(NamedTuple):
@@ -115,22 +112,18 @@ class MosaicAugment:
         """The canvas has the images' mean height and width, in whole cells of `grid` pixels."""
         self.base, self.looks, self.mosaic = base, looks, mosaic
         sample = range(0, len(base.table), math.ceil(len(base.table) / 1000))
-        mean = np.mean([base(image).size for image in sample], axis=0) * float(os.environ.get("X_CANVAS", 1))
+        mean = np.mean([base(image).size for image in sample], axis=0)
         self.height, self.width = (max(1, round(side / grid)) * grid for side in mean.tolist())
-        self.grid = grid
 
     def __call__(self, image: int, random: Random, progress: float) -> Plan:
-        calm = progress >= CALM_FROM
-        start = float(os.environ.get("X_GROW", 1))
-        shrink = min(1.0, start + (1 - start) * progress / 0.75)
-        height, width = (max(1, round(side * shrink / self.grid)) * self.grid for side in (self.height, self.width))
+        calm, height, width = progress >= CALM_FROM, self.height, self.width
         cells = [(0, 0, width, height)]
         if not calm and random.random() < self.mosaic:
             x, y = (round(side * random.uniform(0.25, 0.75)) for side in (width, height))
             cells = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             random.shuffle(cells)
         images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
-        zooms = [shrink * (CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1) for _ in cells]
+        zooms = [(CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1) for _ in cells]
         placements = [self._fill(*choice, random) for choice in zip(cells, images, zooms, strict=True)]
         return Plan((height, width), placements, least_visible=0.25)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..util.errors import UserError
 from ..util.structures import Size
 
-SUFFIXES = frozenset([".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif", ".ppm", ".pgm"])
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif", ".ppm", ".pgm"}
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 

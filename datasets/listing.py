@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from ..util.errors import UserError, some
@@ -63,6 +64,10 @@ def split_in(relative_path: str) -> str:
 
 def parts_of(path: str) -> list[str]:
     return re.split(r"[/\\]", unicodedata.normalize("NFC", path))
+
+
+def _shared_start(a: list[str], b: list[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, a, b)))
 
 
 def read_lines(path: str) -> list[str]:
@@ -143,10 +148,10 @@ class Listing:
     def _fit(self, path: str, wanted: list[str], source: str, split: str) -> tuple[int, ...]:
         parts = parts_of(path)
         return (
-            len(os.path.commonprefix([parts[-2::-1], wanted[-2::-1]])),
+            _shared_start(parts[-2::-1], wanted[-2::-1]),
             self.split_of_folder(path) == split,
             parts[-1] == wanted[-1],
-            len(os.path.commonprefix([parts, parts_of(source)])),
+            _shared_start(parts, parts_of(source)),
             os.path.splitext(parts[-1])[0] == os.path.splitext(wanted[-1])[0],
             bool({"images", "JPEGImages"} & set(parts_of(self.relative(path)))),
         )

@@ -1,64 +1,62 @@
 """`predict --attention`: where the decoder looked for each detection, and how open the LIE gate was."""
 
-from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from matplotlib import colormaps
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..datasets.images import fitted_size, resize
+from ..models.box_layer import BoxLayer
 from ..models.kernels import attention_weights
-from ..util.structures import TokenGrid
+from ..util.device import autocast
 from .drawing import class_colour, draw_boxes, sheet
 from .predictor import Detections, Predictor
 
 PANEL_SIDE, COLUMNS = 400, 4
 MOST_PANELS = 100
+CELL = 4  # pixels, for maps that are drawn from boxes
 
 
 def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
     """For prepared pixels: attention [detections, h, w], best detection first, and each gate's mean opening [h, w]."""
     model: Any = predictor.model
-    attention = model.decoder.layers[-1].cross_attention
-    seen: dict[Any, list[Any]] = defaultdict(list)
-
-    def keep(module: Any, inputs: Any, output: Any) -> None:
-        seen[module].append((inputs, output))
-
-    def keep_mean(module: Any, _: Any, output: Tensor) -> None:
-        seen[module].append(output[0].float().mean(-1))
-
-    gates = [merge.gate for merge in model.encoder.merges if merge.gate]
-    with ExitStack() as hooks:
-        for module in (model.encoder, attention, attention.query, attention.key, *gates):
-            hooks.enter_context(module.register_forward_hook(keep_mean if module in gates else keep))
-        with torch.compiler.set_stance("force_eager"):
-            raw = predictor.run([pixels])
-    q, k = (attention.split(seen[projection][0][1]).float() for projection in (attention.query, attention.key))
-    _, _, queries = model.set_loss.matcher.scores.select(raw.layers.logits[-1])
-    weights = attention_weights(q, k, seen[attention][0][0][3])[0].mean(0)[queries[0]]
-    # A gate may have worked through its grid in bands of rows.
-    return _on_finest_grid(weights, seen[model.encoder][0][1]).cpu(), [torch.cat(seen[gate]).cpu() for gate in gates]
-
-
-def _on_finest_grid(weights: Tensor, grids: list[TokenGrid]) -> Tensor:
-    """[n, T] over the last few grids, end to end, to [n, h, w]."""
-    total = None
-    for grid in reversed(grids):
-        rows, columns = grid.tokens.shape[1:3]
-        if weights.shape[1]:
-            level, weights = weights[:, -rows * columns :].view(-1, 1, rows, columns), weights[:, : -rows * columns]
-            total = (
-                level
-                if total is None
-                else level + F.interpolate(total, (rows, columns)) * total[0].numel() / level[0].numel()
+    layer, gates = model.decoder.layers[-1], [merge.gate for merge in model.encoder.merges if merge.gate]
+    attention = layer.attention if isinstance(layer, BoxLayer) else layer.cross_attention
+    calls: dict[nn.Module, tuple[Any, Any]] = {}
+    openings: dict[nn.Module, list[Tensor]] = {gate: [] for gate in gates}  # A gate may work in bands of rows.
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for module in (model.encoder, layer, attention):
+            hooks.enter_context(module.register_forward_hook(lambda module, *call: calls.update({module: call})))
+        for gate in gates:
+            hooks.enter_context(
+                gate.register_forward_hook(lambda gate, _, s: openings[gate].append(s[0].float().mean(-1)))
             )
-    assert total is not None
-    return total[:, 0]
+        raw = predictor.run([pixels])
+
+    with torch.inference_mode(), autocast(predictor.device, predictor.dtype):
+        if isinstance(layer, BoxLayer):  # Its queries attend to each other, so each one's weight lies on its box.
+            weights = attention.weights(*calls[attention][0])[0].float().mean(0)
+            maps = torch.einsum("qk,khw->qhw", weights, _cover(calls[layer][0][1][0], *pixels.shape[:2]))
+        else:
+            queries, keys, _, mask = calls[attention][0]
+            weights = attention_weights(
+                attention.split(attention.query(queries)), attention.split(attention.key(keys)), mask
+            )
+            maps = weights[0].float().mean(0).unflatten(1, calls[model.encoder][1][-1].tokens.shape[1:3])
+    _, _, order = model.set_loss.matcher.scores.select(raw.layers.logits[-1])
+    return maps[order[0]].float().cpu(), [torch.cat(bands).cpu() for bands in openings.values()]
+
+
+def _cover(boxes: Tensor, height: int, width: int) -> Tensor:
+    """[Q, h, w]: one on the cells of each centre-and-size box [Q, 4]."""
+    x, y = (torch.arange(CELL / 2, side + CELL / 2, CELL, device=boxes.device) for side in (width, height))
+    columns, rows = (
+        (places - boxes[:, i, None]).abs() <= (boxes[:, i + 2, None] + CELL) / 2 for i, places in enumerate((x, y))
+    )
+    return (rows[:, :, None] & columns[:, None, :]).float()
 
 
 def draw_attention(predictor: Predictor, found: Detections) -> Image.Image:

@@ -106,4 +106,6 @@ def disagreement(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
     ours, theirs = (np.dstack(outputs).astype(np.float64) for outputs in (expected, got))  # [B, n, 6]
     distances = np.abs(ours[:, :, None] - theirs[:, None]).max(-1).min(-1)
     safely_kept = ours[..., 4] > 1.001 * ours[:, -1:, 4]
-    return float(np.max([distances[safely_kept].max(initial=0), np.abs(ours[..., 4] - theirs[..., 4]).max()]))
+    score_gap = np.abs(ours[..., 4] - theirs[..., 4]).max()
+    # The median covers a model whose scores are all tied.
+    return float(np.max([distances[safely_kept].max(initial=0), np.median(distances), score_gap]))

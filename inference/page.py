@@ -29,7 +29,8 @@ def page(title: str, parts: Iterable[str]) -> str:
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}">'
     head += f'<meta name="viewport" content="width=device-width"><title>{escape(title)}</title><style>{STYLE}</style>'
-    return f'<!doctype html><html lang="en"><head>{head}</head><body><h1>{escape(title)}</h1>{"".join(parts)}</body></html>'
+    body = heading(title, 1) + "".join(parts)
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body}</body></html>'
 
 
 def heading(text: str, level: int = 2) -> str:
@@ -65,8 +66,8 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[object]], shades: np.n
 def picture(image: Image.Image, caption: str) -> str:
     image.save(buffer := io.BytesIO(), "JPEG", quality=85)
     source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    text = escape(caption)
-    return f'<figure style="width:{image.width}px"><img src="{source}" alt="{text}"><figcaption>{text}</figcaption></figure>'
+    inside = f'<img src="{source}" alt="{escape(caption)}"><figcaption>{escape(caption)}</figcaption>'
+    return f'<figure style="width:{image.width}px">{inside}</figure>'
 
 
 def chart(title: str, x_label: str, curves: Mapping[str, Curve], faint: Iterable[Curve] = ()) -> str:

@@ -107,7 +107,7 @@ class Predictor:
         tile: int | None = None,
         on_error: Callable[[UserError], None] | None = None,
     ) -> Iterator[Detections]:
-        """As `predict`, in order and with flat memory. Given `on_error`, unreadable images are reported and left out."""
+        """As `predict`, in order and with flat memory. Unreadable images go to `on_error`, if it is given."""
         tile = self._tile(tile)
 
         def prepare(source: Source) -> Prepared | UserError:
@@ -199,9 +199,10 @@ def _is_one_image(value: object) -> bool:
 
 
 def ahead(work: Callable[[T], U], items: Iterable[T], depth: int = 4) -> Iterator[U]:
-    """Like `map`, with a thread working a few items ahead."""
+    """Like `map`, with threads working a few items ahead."""
+    items = iter(items)
     with ThreadPoolExecutor(2) as pool:
-        pending = deque(pool.submit(work, item) for item in islice(items := iter(items), depth))
+        pending = deque(pool.submit(work, item) for item in islice(items, depth))
         while pending:
             pending.extend(pool.submit(work, item) for item in islice(items, 1))
             yield pending.popleft().result()

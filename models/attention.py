@@ -1,5 +1,7 @@
 """Multi-head attention: exact, and the Performer's linear-time estimate of it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -23,10 +25,18 @@ class Attention(nn.Module):
         """[B, T, D] to [B, heads, T, D / heads]."""
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[B, Q, D] attends to [B, T, D]. `mask` fits [B, heads, Q, T]: true where allowed, or a bias to add."""
-        q, k, v = self.split(self.query(queries)), self.split(self.key(keys)), self.split(self.value(values))
-        return self.out(self.attend(q, k, v, mask).transpose(1, 2).flatten(2))
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None = None,
+        from_neighbours: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """[B, Q, D] attends to [B, T, D]. `mask` fits [B, heads, Q, T], and is true where that is allowed."""
+        q, k, v = self.query(queries), self.key(keys), self.value(values)
+        mixed = self.attend(self.split(q), self.split(k), self.split(v), mask).transpose(1, 2).flatten(2)
+        return self.out(mixed if from_neighbours is None else mixed + from_neighbours(v))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         return softmax_attention(q, k, v, mask, self.dropout * self.training)

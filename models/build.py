@@ -4,8 +4,8 @@ from torch import nn
 
 from ..util.config import Config
 from .attention import Attention, PerformerAttention
-from .box_attention import OverlapAttention
 from .box_decoder import BoxAwareDecoder
+from .box_layer import BoxLayer
 from .class_scores import ClassScores, QualityScores, SoftmaxScores
 from .detector import Detector
 from .detr_decoder import DecoderLayer, DetrDecoder
@@ -13,7 +13,8 @@ from .encoder import Encoder, EncoderLayer, Stage
 from .lie_t2t import LIET2T
 from .loss import SetLoss
 from .matcher import HungarianMatcher
-from .positions import POSITIONS
+from .positions import POSITIONS, LocalPosition
+from .pyramid import Pyramid, detail_width
 from .tokeniser import PatchTokeniser
 
 # For settings left at `auto` when there is no data to choose them from.
@@ -26,12 +27,15 @@ def build_model(config: Config, num_classes: int) -> Detector:
     queries = config.num_queries or FALLBACK_QUERIES
     decoder: nn.Module
     scores: ClassScores
+    shape = config.hidden_dim, config.nheads, config.dim_feedforward, config.dropout, config.pre_norm
+    depth = range(config.dec_layers)
     if config.decoder == "detr":
-        decoder = DetrDecoder(_decoder_layers(config, Attention), config.hidden_dim, queries, num_classes)
+        decoder = DetrDecoder([DecoderLayer(*shape) for _ in depth], config.hidden_dim, queries, num_classes)
         scores = SoftmaxScores(config.eos_coef)
     else:
-        layers, anchor = _decoder_layers(config, OverlapAttention), config.anchor_size or FALLBACK_ANCHOR
-        decoder = BoxAwareDecoder(layers, widths[-config.decoder_levels :], queries, num_classes, anchor)
+        layers = [BoxLayer(detail_width(widths, config.decoder_levels), *shape) for _ in depth]
+        pyramid, anchor = Pyramid(widths, config.decoder_levels), config.anchor_size or FALLBACK_ANCHOR
+        decoder = BoxAwareDecoder(pyramid, layers, config.hidden_dim, queries, num_classes, anchor)
         scores = QualityScores()
     matcher = HungarianMatcher(scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
     weights = {
@@ -52,7 +56,7 @@ def _token_encoder(config: Config) -> tuple[Encoder, list[int]]:
     spacing = config.patch_step
     for index in range(config.N):
         layer = _encoder_layer(config, config.token_attention, width, round(config.ffn_ratio * width))
-        stages.append(_stage(config, [layer], width, first=index == 0, last=False))
+        stages.append(_stage(config, [layer], width, first=index == 0))
         stride = config.unfold_stride if spacing < config.out_stride else 1
         next_width = width
         if stride > 1:
@@ -64,7 +68,7 @@ def _token_encoder(config: Config) -> tuple[Encoder, list[int]]:
         width, spacing = next_width, spacing * stride
     ffn_width = round(config.ffn_ratio * width)
     layers = [_encoder_layer(config, config.encoder_attention, width, ffn_width) for _ in range(config.K)]
-    stages.append(_stage(config, layers, width, first=config.N == 0, last=True))
+    stages.append(_stage(config, layers, width, first=config.N == 0))
     return Encoder(stem, stages, merges, config.grad_checkpoint), [*widths, width]
 
 
@@ -74,7 +78,7 @@ def _resnet_encoder(config: Config) -> tuple[Encoder, list[int]]:
     width = config.hidden_dim
     layers = [_encoder_layer(config, "softmax", width, config.dim_feedforward) for _ in range(config.enc_layers)]
     stem = ResNetStem(width, trainable=config.lr_backbone > 0)
-    return Encoder(stem, [_stage(config, layers, width, first=True, last=True)], [], config.grad_checkpoint), [width]
+    return Encoder(stem, [_stage(config, layers, width, first=True)], [], config.grad_checkpoint), [width]
 
 
 def _encoder_layer(config: Config, kind: str, width: int, ffn_width: int) -> EncoderLayer:
@@ -85,23 +89,17 @@ def _encoder_layer(config: Config, kind: str, width: int, ffn_width: int) -> Enc
         attention = PerformerAttention(width, heads, max(1, round(config.feature_ratio * width / heads)))
     else:
         attention = Attention(width, heads, config.dropout)
-    return EncoderLayer(attention, max(1, ffn_width), config.dropout, config.pre_norm)
+    local = LocalPosition(width) if config.position_embedding == "local" else None
+    return EncoderLayer(attention, local, max(1, ffn_width), config.dropout, config.pre_norm)
 
 
-def _stage(config: Config, layers: list[EncoderLayer], width: int, first: bool, last: bool) -> Stage:
-    position = POSITIONS[config.position_embedding](width) if config.position_embedding != "none" else None
+def _stage(config: Config, layers: list[EncoderLayer], width: int, first: bool) -> Stage:
+    position = POSITIONS[config.position_embedding](width) if config.position_embedding in POSITIONS else None
     has_attention = bool(layers) or config.decoder == "detr"
     return Stage(
         layers,
         position,
         position_in_tokens=first and config.position_at != "attention",
         position_in_attention=has_attention and config.position_at != "input",
-        norm=nn.LayerNorm(width) if last and (config.pre_norm or not layers) else None,
+        norm=nn.LayerNorm(width) if config.pre_norm or not layers else None,
     )
-
-
-def _decoder_layers(config: Config, self_attention: type[Attention]) -> list[DecoderLayer]:
-    attentions = (self_attention(config.hidden_dim, config.nheads, config.dropout) for _ in range(config.dec_layers))
-    return [
-        DecoderLayer(attention, config.dim_feedforward, config.dropout, config.pre_norm) for attention in attentions
-    ]

@@ -1,6 +1,5 @@
 """What class logits mean. Each decoder has its own reading, with its matching cost, loss and decoding."""
 
-import os
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -71,8 +70,6 @@ class QualityScores:
         return logits.amax(-1) > 0
 
     def affinity(self, probability: Tensor, iou: Tensor) -> Tensor:
-        if os.environ.get("X_AFF") == "p":
-            return probability
         return probability.sqrt() * iou
 
     def loss(
@@ -80,7 +77,7 @@ class QualityScores:
     ) -> Tensor:
         """DEIM's matchability-aware loss: a focal loss on the background, and plain cross-entropy on the matches."""
         place = (*matched, labels)
-        wanted = torch.zeros_like(logits).index_put_(place, iou ** float(os.environ.get("X_Q", 1)))
+        wanted = torch.zeros_like(logits).index_put_(place, iou)
         weights = logits.detach().sigmoid().square().index_put_(place, torch.ones_like(iou))
         losses = F.binary_cross_entropy_with_logits(logits, wanted, weights, reduction="none")
         return losses.sum((1, 2, 3)) / max(objects, 1)

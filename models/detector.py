@@ -11,9 +11,10 @@ from ..util.seam import Losses, Role, Trainable
 from ..util.structures import ImageBatch, Instances, Size
 from .attention import PerformerAttention
 from .boxes import box_scale, to_corners
-from .encoder import Encoder
+from .encoder import Encoder, EncoderLayer
 from .layers import Linear
 from .loss import SetLoss
+from .normalise import Normalise
 from .predictions import RawOutput
 
 SMALLEST_HIDDEN_SIDE = 16
@@ -24,11 +25,13 @@ class Detector(Trainable):
         self, encoder: Encoder, decoder: nn.Module, set_loss: SetLoss, queries: int, redraw_every: int, seed: int
     ) -> None:
         super().__init__()
+        self.normalise = Normalise()
         self.encoder, self.decoder, self.set_loss = encoder, decoder, set_loss
         self.queries, self.redraw_every, self.seed = queries, redraw_every, seed
 
     def forward(self, images: ImageBatch) -> RawOutput:
-        return self.decoder(self.encoder(images), images.sizes)
+        images = self.normalise(images)
+        return self.decoder(self.encoder(images), images)
 
     def frozen(self, dtype: torch.dtype) -> Self:
         """For inference only. Casts the matrices now, which autocast would do again on every call."""
@@ -38,7 +41,10 @@ class Detector(Trainable):
         return self.eval().requires_grad_(False)
 
     def compile_encoder(self) -> None:
-        self.encoder.compile(dynamic=True)
+        """Layer by layer, so that layers of one kind share their code, and for images of any size."""
+        for module in self.encoder.modules():
+            if isinstance(module, EncoderLayer):
+                module.compile(dynamic=True)
 
     def count(self, targets: Sequence[Instances]) -> list[float]:
         """Images, and the objects that can be matched."""

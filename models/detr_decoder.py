@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..util.structures import TokenGrid
+from ..util.structures import ImageBatch, TokenGrid
 from .attention import Attention, key_mask
 from .layers import FeedForward, Head, Residual, with_position
 from .predictions import Predictions, RawOutput
@@ -12,28 +12,25 @@ from .predictions import Predictions, RawOutput
 class DecoderLayer(nn.Module):
     """Queries attend to each other, then to the image, then pass an FFN."""
 
-    def __init__(self, self_attention: Attention, ffn_width: int, dropout: float, pre_norm: bool) -> None:
+    def __init__(self, width: int, heads: int, ffn_width: int, dropout: float, pre_norm: bool) -> None:
         super().__init__()
-        width = self_attention.out.out_features
-        self.self_attention = self_attention
-        self.cross_attention = Attention(width, self_attention.heads, dropout)
+        self.self_attention, self.cross_attention = (Attention(width, heads, dropout) for _ in range(2))
         self.ffn = FeedForward(width, ffn_width, dropout)
         self.around_self, self.around_cross, self.around_ffn = (Residual(width, dropout, pre_norm) for _ in range(3))
 
     def forward(
         self,
         x: Tensor,
-        position: Tensor | None,
+        position: Tensor,
         keys: Tensor,
         memory: Tensor,
         memory_mask: Tensor | None,
-        query_mask: Tensor | None = None,
     ) -> Tensor:
         """Queries [B, Q, D] read `memory` [B, T, D], whose `keys` are the same tokens with their position added."""
 
         def confer(x: Tensor) -> Tensor:
             placed = with_position(x, position)
-            return self.self_attention(placed, placed, x, query_mask)
+            return self.self_attention(placed, placed, x)
 
         x = self.around_self(x, confer)
         x = self.around_cross(x, lambda x: self.cross_attention(with_position(x, position), keys, memory, memory_mask))
@@ -51,7 +48,7 @@ class DetrDecoder(nn.Module):
         self.class_head = Head(width, classes + 1)  # The last logit means "no object".
         self.box_head = Head(width, width, width, 4)
 
-    def forward(self, grids: list[TokenGrid], image_sizes: Tensor) -> RawOutput:
+    def forward(self, grids: list[TokenGrid], images: ImageBatch) -> RawOutput:
         grid = grids[-1]
         memory, mask = grid.tokens.flatten(1, 2), key_mask(grid.valid())
         keys = with_position(memory, grid.position)
@@ -62,4 +59,4 @@ class DetrDecoder(nn.Module):
             x = layer(x, self.queries, keys, memory, mask)
             states.append(x)
         hidden = self.norm(torch.stack(states))
-        return RawOutput(Predictions(self.class_head(hidden), self.box_head(hidden).sigmoid()), None, image_sizes)
+        return RawOutput(Predictions(self.class_head(hidden), self.box_head(hidden).sigmoid()), None, images.sizes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -11,23 +12,28 @@ from .attention import Attention, key_mask
 from .kernels import tokenwise
 from .layers import FeedForward, Residual, with_position
 from .lie_t2t import LIET2T
+from .positions import LocalPosition
 
 
 class EncoderLayer(nn.Module):
     """Self-attention, then an FFN."""
 
-    def __init__(self, attention: Attention, ffn_width: int, dropout: float, pre_norm: bool) -> None:
+    def __init__(
+        self, attention: Attention, local: LocalPosition | None, ffn_width: int, dropout: float, pre_norm: bool
+    ) -> None:
         super().__init__()
         width = attention.out.out_features
-        self.attention = attention
+        self.attention, self.local = attention, local
         self.ffn = FeedForward(width, ffn_width, dropout)
         self.around_attention, self.around_ffn = (Residual(width, dropout, pre_norm) for _ in range(2))
 
-    def forward(self, x: Tensor, position: Tensor | None, mask: Tensor | None) -> Tensor:
-        """[B, T, D] to the same."""
+    def forward(self, x: Tensor, position: Tensor | None, mask: Tensor | None, columns: int) -> Tensor:
+        """[B, T, D], from a grid with this many columns, to the same."""
         values = self.around_attention.branch_input(x)
         placed = with_position(values, position)
-        return tokenwise(self._finish, self.ffn.expand.out_features, x, self.attention(placed, placed, values, mask))
+        from_neighbours = None if self.local is None else partial(self.local, mask=mask, columns=columns)
+        attended = self.attention(placed, placed, values, mask, from_neighbours)
+        return tokenwise(self._finish, self.ffn.expand.out_features, x, attended)
 
     def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
         return self.around_ffn(self.around_attention.join(x, attended), self.ffn)
@@ -58,7 +64,8 @@ class Stage(nn.Module):
         if not self.position_in_attention:
             position = None
         for layer in self.layers:
-            x = checkpoint(layer, x, position, mask, use_reentrant=False) if recompute else layer(x, position, mask)
+            inputs = x, position, mask, grid.tokens.shape[2]
+            x = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
         return replace(grid, tokens=self.norm(x).view(grid.tokens.shape), position=position)
 
 

@@ -42,9 +42,7 @@ class LIET2T(nn.Module):
         return self.w3(t if self.gate is None else t * self.gate(t))
 
     def forward(self, grid: TokenGrid) -> TokenGrid:
-        tokens = grid.tokens.to(compute_dtype(grid.tokens))
-        if (valid := grid.valid()) is not None:
-            tokens = tokens * valid.view(*tokens.shape[:3], 1)
+        tokens = grid.zero_padded().to(compute_dtype(grid.tokens))
         # A grid smaller than the kernel still gives one token.
         spare = 2 * self.padding - self.kernel
         rows, columns = (torch.sym_max(side + spare, 0) // self.stride + 1 for side in tokens.shape[1:3])

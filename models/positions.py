@@ -1,8 +1,9 @@
-"""Positional encodings. Each maps a grid to [B or 1, h, w, D], counting over an image's own tokens only."""
+"""Positional encodings. Each absolute one maps a grid to [B or 1, h, w, D], counting over an image's own tokens only."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
@@ -81,6 +82,24 @@ class Learned(nn.Module):
     def _look_up(table: Tensor, fractions: Tensor) -> Tensor:
         distances = fractions[..., None] * (LEARNED_PLACES - 1) - torch.arange(LEARNED_PLACES, device=table.device)
         return (1 - distances.abs()).clamp(min=0) @ table
+
+
+class LocalPosition(nn.Module):
+    """CSWin's LePE: attention also gives each token its 3 x 3 neighbours' values, weighted by where they lie.
+
+    That is the arithmetic of a depthwise convolution, so it borrows the kernel.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(width, 1, 3, 3) / 3)
+
+    def forward(self, values: Tensor, mask: Tensor | None, columns: int) -> Tensor:
+        """Values [B, T, D] from a grid with this many columns, to the same shape. `mask` is [B, 1, 1, T]."""
+        if mask is not None:
+            values = values * mask[:, 0, 0, :, None].to(values.dtype)
+        planes = values.unflatten(1, (-1, columns)).permute(0, 3, 1, 2)
+        return F.conv2d(planes, self.weights, padding=1, groups=len(self.weights)).permute(0, 2, 3, 1).flatten(1, 2)
 
 
 POSITIONS: dict[str, type[nn.Module]] = {"sine1d": Sine1D, "sine": Sine2D, "learned": Learned}

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+ABSENT = -1e4  # The logit of a candidate that stands on padding: a score of exactly 0.
+
 
 @dataclass(frozen=True)
 class Predictions:

@@ -35,7 +35,7 @@ def test_logits_boxes_matching_and_loss_equal_transformers(detr):
     ]
     with torch.no_grad():
         raw = detr.model(images)
-        expected = theirs(detr.model.encoder.stem.normalise(images).permute(0, 3, 1, 2), labels=labels)
+        expected = theirs(detr.model.normalise(images).pixels.permute(0, 3, 1, 2), labels=labels)
     torch.testing.assert_close(raw.layers.logits[-1], expected.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(raw.layers.boxes[-1], expected.pred_boxes, atol=1e-4, rtol=0)
 

@@ -66,7 +66,7 @@ def ultralytics(root):
         yolo_labels(root / split / "labels", names)
     write(
         root / "data.yaml",
-        f"path: /elsewhere\ntrain: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [{', '.join(NAMES)}]\n",
+        "path: /away\ntrain: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [dañado, no]\n",
     )
 
 

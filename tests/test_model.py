@@ -25,6 +25,7 @@ VARIANTS = {
     "other_unfold": {"unfold_kernel": 4, "unfold_padding": 0, "unfold_stride": 3, "patch_size": 4},
     "box_aware": BOX_AWARE,
     "box_aware_spare_queries": BOX_AWARE | {"num_queries": 200, "K": 0, "position_embedding": "learned"},
+    "box_aware_other_unfold": BOX_AWARE | {"N": 2, "patch_step": 4, "unfold_padding": 0, "position_embedding": "local"},
     "quick": read_settings("quick") | {"num_queries": 20},
 }
 variants = pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
@@ -38,7 +39,7 @@ def test_shapes(n, k, patch, step):
     model = tiny_model(N=n, K=k, patch_size=patch, patch_step=step, out_stride=32)
     images = ImageBatch.of([noise(70, 101), noise(33, 64)])
     stride = min(step * 2**n, 32)
-    grid = model.encoder(images)[-1]
+    grid = model.encoder(model.normalise(images))[-1]
     assert grid.tokens.shape == (2, -(-70 // stride), -(-101 // stride), 32)
     assert grid.sizes[1].tolist() == [-(-33 // stride), 64 // stride]
     raw = model(images)
@@ -111,8 +112,8 @@ def test_config_yaml_is_there_and_states_the_defaults():
 
 def test_tokens_are_linear_projections_of_patches_with_no_other_encoder():
     model = build_model(Config(), 80)
-    stem, image = model.encoder.stem, ImageBatch.of([noise(32, 48)])
-    patch = stem.normalise(image)[0, 4:20, 12:28].flatten()
+    stem, image = model.encoder.stem, model.normalise(ImageBatch.of([noise(32, 48)]))
+    patch = image.pixels[0, 4:20, 12:28].flatten()
     torch.testing.assert_close(stem(image).tokens[0, 1, 2], stem.project.weight @ patch + stem.project.bias)
     assert not any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
     assert [len(stage.layers) for stage in model.encoder.stages] == [1, 1, 8]
@@ -129,7 +130,7 @@ def test_position_is_added_to_the_first_tokens():
     model.encoder.stages[0].layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     images = ImageBatch.of([noise(24, 32)])
     model(images)
-    grid = model.encoder.stem(images)
+    grid = model.encoder.stem(model.normalise(images))
     torch.testing.assert_close(seen[0], (grid.tokens + Sine1D(32)(grid)).flatten(1, 2))
 
 

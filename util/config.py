@@ -41,7 +41,9 @@ class Architecture:
     token_attention: Literal["performer", "softmax"] = setting("performer", "attention in the N layers")
     encoder_attention: Literal["performer", "softmax"] = setting("softmax", "attention in the K layers")
     feature_ratio: float = setting(2.0, "Performer features, as a multiple of the head width", low=0.1)
-    position_embedding: Literal["sine1d", "sine", "learned", "none"] = setting("sine1d", "sine is DETR's 2-D encoding")
+    position_embedding: Literal["sine1d", "sine", "learned", "local", "none"] = setting(
+        "sine1d", "sine is DETR's 2-D encoding; local is relative, within 3x3 tokens"
+    )
     position_at: Literal["both", "input", "attention"] = setting("both", "add position to tokens, queries and keys")
     pre_norm: bool = setting(False, "normalise before attention and FFN, not after")
     enc_layers: int = setting(6, "encoder layers after resnet50")
@@ -49,7 +51,7 @@ class Architecture:
     dec_layers: int = setting(6, "decoder layers", low=1)
     dim_feedforward: int = setting(2048, "FFN width in the decoder, and in resnet50's encoder", low=1)
     num_queries: int | None = setting(100, "most objects found in an image; raised if the data holds more", low=1)
-    decoder_levels: int = setting(1, "box_aware: how many of the encoder's last grids it reads", low=1)
+    decoder_levels: int = setting(1, "box_aware: how many of the encoder's last grids propose boxes", low=1)
     anchor_size: float | None = setting(None, "box_aware: side of the box that proposals start from, in pixels", low=1)
 
 
@@ -83,7 +85,7 @@ class Recipe:
     optimizer: Literal["adamw", "muon"] = setting("adamw", "muon updates the hidden matrices, and AdamW the rest")
     lr: float = setting(1e-4, "peak learning rate")
     lr_backbone: float = setting(1e-5, "the same for resnet50; 0 freezes it")
-    weight_decay: float = setting(1e-3, "decoupled weight decay")
+    weight_decay: float = setting(1e-3, "decoupled weight decay; with muon, on its matrices only")
     clip_max_norm: float = setting(0.1, "limit on the gradient's norm; 0 for none")
     schedule: Literal["step", "cosine", "linear"] = setting("step", "how the rate falls")
     lr_drop: int = setting(400, "step schedule: cut the rate tenfold every this many epochs", low=1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 MOMENTUM = 0.9
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's quintic, which drives singular values towards 1.
-ITERATIONS = 5
+ITERATIONS = 3  # Jordan's five cost more than they gain on small models.
 ADAMW_RMS = 0.2  # Scaling updates to AdamW's usual size lets both share one rate (Liu et al., 2025).
 
 

@@ -28,7 +28,7 @@ def inside(sizes: Tensor, height: int, width: int) -> Tensor:
 class ImageBatch:
     """Images padded at the bottom and right to one size."""
 
-    pixels: Tensor  # [B, H, W, 3], RGB from 0 to 255
+    pixels: Tensor  # [B, H, W, 3], RGB from 0 to 255 until the model normalises them
     sizes: Tensor  # [B, 2], each image's own
     padded: bool  # Known on the host, so that masks can be left out without asking the device.
 
@@ -65,6 +65,12 @@ class TokenGrid:
     def valid(self) -> Tensor | None:
         """[B, h * w], true on each image's own tokens; None if nothing is padded."""
         return inside(self.sizes, *self.tokens.shape[1:3]).flatten(1) if self.padded else None
+
+    def zero_padded(self) -> Tensor:
+        """The tokens, with zeros on the padding: just what lies beyond the edge of a grid that is alone."""
+        if not self.padded:
+            return self.tokens
+        return self.tokens * inside(self.sizes, *self.tokens.shape[1:3])[..., None].to(self.tokens.dtype)
 
     def centres(self) -> tuple[Tensor, Tensor]:
         """The columns' x [w] and the rows' y [h], in pixels."""

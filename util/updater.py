@@ -32,10 +32,12 @@ class Updater:
         if self.config.clip_max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_max_norm, norm)
         found_inf = (~norm.isfinite()).float()
-        for optimizer in self.optimizers.values():
+        for name, optimizer in self.optimizers.items():
+            # Muon needs strong decay to keep its matrices small, and that would wear away biases and norms.
+            decays = name == self.config.optimizer
             for group in optimizer.param_groups:
                 peak = self.config.lr_backbone if group.get("role") == "backbone" else self.config.lr
-                group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay)
+                group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay * decays)
             # GradScaler's way of having the device skip a step.
             optimizer.found_inf = found_inf  # type: ignore[attr-defined]
             optimizer.step()

@@ -52,11 +52,7 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         evaluator = build_evaluator(val_table, classes, config)
         train_table, val_table = cut_into_tiles(train_table, config.tile), cut_into_tiles(val_table, config.tile)
         config, chosen = _fit_to_data(config, train_table, val_table, resumed)
-        if resumed:
-            model = restore_model(config, resumed)
-        else:
-            model = _new_model(config, train_table, donor)
-        model.to(device)
+        model = (restore_model(config, resumed) if resumed else _new_model(config, train_table, donor)).to(device)
         if config.compile:
             model.compile_encoder()
 
@@ -157,9 +153,7 @@ def _announce(
     limits = [f"{config.epochs} epochs"] * bool(config.epochs) + [f"{config.max_minutes} minutes"] * bool(
         config.max_minutes
     )
-    say(
-        f"Schedule: {' or '.join(limits)}. Steps in an epoch: {loader.steps_per_epoch:,}, of {loader.step_images} images."
-    )
+    say(f"Schedule: {' or '.join(limits)}. An epoch is {loader.steps_per_epoch:,} x {loader.step_images} images.")
     by_epochs = loader.steps_per_epoch * (config.epochs or float("inf"))
     steps = min(by_epochs, GENEROUS_STEPS_A_MINUTE[device.type] * (config.max_minutes or float("inf")))
     if from_scratch and config.decoder == "detr" and steps < STEPS_FOR_DETR_DECODER:

@@ -8,7 +8,6 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from ...util.structures import ImageBatch, TokenGrid
 from ..layers import Linear
-from ..tokeniser import Normalise
 
 STRIDE, CHANNELS = 32, 2048
 TRAINED_PARTS = ("layer2", "layer3", "layer4")  # DETR leaves the earliest layers as they are.
@@ -19,7 +18,6 @@ class ResNetStem(nn.Module):
 
     def __init__(self, width: int, trainable: bool) -> None:
         super().__init__()
-        self.normalise = Normalise()
         *parts, _pool, _classifier = resnet50(norm_layer=FrozenBatchNorm2d).named_children()
         self.resnet = nn.Sequential(OrderedDict(parts))
         for name, parameter in self.resnet.named_parameters():
@@ -27,5 +25,5 @@ class ResNetStem(nn.Module):
         self.project = Linear(CHANNELS, width)
 
     def forward(self, images: ImageBatch) -> TokenGrid:
-        features = self.resnet(self.normalise(images).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        features = self.resnet(images.pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return TokenGrid(self.project(features), (images.sizes + STRIDE - 1) // STRIDE, images.padded, STRIDE, 0.5)
