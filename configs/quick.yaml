@@ -39,6 +39,6 @@ augment: mosaic
 mosaic: auto
 jitter: 0.3
 jitter_hue: 0.02
-set_cost_class: 8
+set_cost_class: 12
 class_loss_coef: 6
 eval_every: auto

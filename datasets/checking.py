@@ -137,7 +137,7 @@ def _assign_splits(draft: Draft) -> tuple[np.ndarray, list[str]]:
     def lot(image: int) -> bytes:
         return hashlib.sha256(os.fsencode(os.path.splitext(os.path.basename(draft.paths[image]))[0])).digest()
 
-    held_out = sorted(train, key=lot)[: max(1, round(VAL_SHARE * len(train)))]
+    held_out = sorted(train.tolist(), key=lot)[: max(1, round(VAL_SHARE * len(train)))]
     splits[held_out] = "val"
     return splits, [f"The data has no val split, so {len(held_out):,} of {len(train):,} images are held out, by name."]
 

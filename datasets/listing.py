@@ -131,7 +131,9 @@ class Listing:
             beside = os.sep.join("images" if part == "labels" else part for part in home.split(os.sep))
             bases = [beside, home, *([self.image_root, f"{self.image_root}{os.sep}images"] if wanted[1:] else [])]
             usual = (by_folder.get(os.sep.join([base, *wanted[:-1]])) for base in bases)
-            candidates = next(filter(None, usual), None) or [path for paths in by_folder.values() for path in paths]
+            candidates = next((paths for paths in usual if paths), []) or [
+                path for paths in by_folder.values() for path in paths
+            ]
         if len(candidates) > 1:
             fits = {path: self._fit(path, wanted, source, split) for path in candidates}
             best = max(fits.values())

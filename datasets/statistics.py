@@ -8,9 +8,10 @@ import numpy as np
 from ..util.config import Config
 from .table import AnnotationTable
 
-SMALL_OBJECT_PIXELS = 11  # The input size gives three objects in four at least this side...
-SIDE_RANGE = (224, 288)  # ...within these limits on the long side...
-TINY_OBJECT_PIXELS, LARGEST_SIDE = 10, 1024  # ...which are passed only to keep the median object this large.
+# With few images, training runs out of things to learn before it runs out of time, so it can afford more pixels.
+LONG_SIDE_BY_IMAGES = {250: 288, 2000: 224}
+MEDIAN_OBJECT_PIXELS = (12, 64)  # The long side gives way to keep the median object's side in this range.
+LONG_SIDE_RANGE = (160, 1024)
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
 
@@ -23,12 +24,12 @@ def relative_sides(table: AnnotationTable) -> np.ndarray:
 
 def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
-    small, median = np.quantile(relative_sides(table), [0.25, 0.5]).tolist()
+    median = float(np.median(relative_sides(table)))
     chosen: dict[str, Any] = {}
     if config.image_size is None:
-        side = float(np.clip(SMALL_OBJECT_PIXELS / small, *SIDE_RANGE))
-        native = float(np.median(table.sizes.max(1)))
-        side = min(max(side, TINY_OBJECT_PIXELS / median), LARGEST_SIDE, max(native, SIDE_RANGE[0]))
+        side = np.interp(np.log(len(table)), np.log(list(LONG_SIDE_BY_IMAGES)), list(LONG_SIDE_BY_IMAGES.values()))
+        side = np.clip(side * median, *MEDIAN_OBJECT_PIXELS) / median
+        side = float(np.clip(min(side, np.median(table.sizes.max(1))), *LONG_SIDE_RANGE))
         chosen["image_size"] = config.max_size or 32 * round(side / 32)
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:

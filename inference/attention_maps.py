@@ -24,7 +24,7 @@ def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tens
     """For prepared pixels: attention [detections, h, w], best detection first, and each gate's mean opening [h, w]."""
     model: Any = predictor.model
     layer, gates = model.decoder.layers[-1], [merge.gate for merge in model.encoder.merges if merge.gate]
-    attention = layer.attention if isinstance(layer, BoxLayer) else layer.cross_attention
+    attention: Any = layer.attention if isinstance(layer, BoxLayer) else layer.cross_attention
     calls: dict[nn.Module, tuple[Any, Any]] = {}
     openings: dict[nn.Module, list[Tensor]] = {gate: [] for gate in gates}  # A gate may work in bands of rows.
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):

@@ -43,7 +43,7 @@ def find_mistakes(
         found, guesses, partner = found[counted], guesses[counted], partner[counted]
         actual = np.append(answers, -1)[partner]
         np.add.at(confusion, (actual, guesses), 1)
-        np.add.at(confusion, (np.delete(answers, partner[partner >= 0]), -1), 1)
+        np.add.at(confusion[:, -1], np.delete(answers, partner[partner >= 0]), 1)
         right = actual == guesses
         results.append(ImageMistakes(image, found, guesses, right, ~np.isin(np.arange(len(truth)), partner[right])))
     return confusion, results

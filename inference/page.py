@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -73,7 +74,7 @@ def picture(image: Image.Image, caption: str) -> str:
 def chart(title: str, x_label: str, curves: Mapping[str, Curve], faint: Iterable[Curve] = ()) -> str:
     """Lines as inline SVG. A name keeps its colour from chart to chart, even where its curve is empty."""
     # Text stays text, so the browser draws every alphabet, and `$` is never taken for mathematics.
-    settings = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
+    settings: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}
     with matplotlib.rc_context(settings), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(5.9, 3.4), layout="constrained")
         axes = figure.subplots()

@@ -24,7 +24,8 @@ from ..util.structures import ImageBatch, Instances, Size
 from .drawing import class_colour, draw_boxes
 from .sources import Source, read_source, source_picture
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 BATCH_PIXELS = {"cpu": 1 << 20, "mps": 1 << 22, "cuda": 1 << 23}
 MOST_IMAGES_AT_ONCE = 16
 
@@ -86,7 +87,7 @@ class Predictor:
 
     @overload
     def predict(
-        self, images: Iterable[Source], threshold: float | None = None, tile: int | None = None
+        self, images: list[Any], threshold: float | None = None, tile: int | None = None
     ) -> list[Detections]: ...
 
     def predict(self, images: Any, threshold: float | None = None, tile: int | None = None) -> Any:

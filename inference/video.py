@@ -53,7 +53,7 @@ class Video:
         """RGB bytes [h, w, 3], turned as a player would show them."""
         with self._named_errors():
             for number, frame in enumerate(self._input.decode(self._stream)):
-                self._times.append(number / self._rate() if frame.time is None else frame.time)
+                self._times.append(float(number / self._rate()) if frame.time is None else frame.time)
                 yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
     def finish_frame(self, picture: Image.Image | None) -> float:

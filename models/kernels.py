@@ -64,7 +64,7 @@ class _OneDnnLinear(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, rectified = ctx.saved_tensors
         if rectified is not None:
             gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0)

@@ -5,7 +5,6 @@ S = Sigmoid(W2 · ReLU(W1 · T))
 T_{i+1} = W3 · (T * S)
 """
 
-import torch
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
@@ -45,7 +44,7 @@ class LIET2T(nn.Module):
         tokens = grid.zero_padded().to(compute_dtype(grid.tokens))
         # A grid smaller than the kernel still gives one token.
         spare = 2 * self.padding - self.kernel
-        rows, columns = (torch.sym_max(side + spare, 0) // self.stride + 1 for side in tokens.shape[1:3])
+        rows, columns = (max(side + spare, 0) // self.stride + 1 for side in tokens.shape[1:3])
         sizes = (grid.sizes + spare).clamp(min=0) // self.stride + 1
         tokens = pad_for_windows(tokens, self.kernel, self.stride, self.padding, rows, columns)
         tokens = map_windows(self.merge, tokens, self.kernel, self.stride)

@@ -1,4 +1,4 @@
-"""Positional encodings. Each absolute one maps a grid to [B or 1, h, w, D], counting over an image's own tokens only."""
+"""Positional encodings. The absolute ones map a grid to [B or 1, h, w, D], over an image's own tokens only."""
 
 import math
 

@@ -53,7 +53,7 @@ class _Unfold(torch.autograd.Function):
         return rearrange(windows, "b h w c i j -> b h w (i j c)")
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         shape = ctx.geometry[0]
         total = gradient.new_zeros(shape)
         for place, part in zip(_places(*ctx.geometry), gradient.split(shape[3], dim=-1), strict=True):

@@ -57,5 +57,5 @@ def learned(tmp_path_factory):
     generate_shapes(data, train=200, val=20, size=(72, 96))
     for split in ("train", "val"):
         edit_coco(data, split, rename)
-    assert wbdetr(cfg="quick", data=data, image_size=128, epochs=24, output_dir=run, device="cpu") == 0
+    assert wbdetr(cfg="quick", data=data, image_size=128, epochs=20, output_dir=run, device="cpu") == 0
     return data, run

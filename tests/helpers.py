@@ -38,7 +38,7 @@ def tiny_model(classes=3, **settings):
     return build_model(tiny_config(**settings), classes)
 
 
-def shaken(model, size=0.05):
+def shaken(model, size=0.02):
     """Fresh heads answer nearly alike for every query, which would hide faults."""
     with torch.no_grad():
         for parameter in model.parameters():

@@ -83,6 +83,12 @@ def test_boxes_are_in_the_original_upright_pixels(detector, photo):
     assert large.draw().size == (960, 720) and box_iou(10 * small.boxes[:1], large.boxes[:5]).max() > 0.85
 
 
+def test_a_trained_model_finds_the_same_alone_and_padded(detector, photo):
+    pixels = detector.prepare(photo).tiles[0]
+    alone, padded = (detector.model.detections(detector.run(batch)) for batch in ([pixels], [pixels, noise(151, 203)]))
+    torch.testing.assert_close([each[0, :10] for each in padded], [each[0, :10] for each in alone], atol=1e-4, rtol=0)
+
+
 def test_predict_and_eval_agree(detector, learned, photo, tmp_path):
     assert wbdetr("--eval", resume=learned[1], precision="fp32", output_dir="out") == 0
     rows = [row for row in json.loads((tmp_path / "out/detections.json").read_text()) if row["image_id"] == 1][:10]

@@ -70,8 +70,8 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
         if found and claimed.setdefault(found, image["file_name"]) != image["file_name"]:
             # Two names led to one file, so one of them is not there.
             draft.add_missing(f"{claimed[found]} or {image['file_name']}", split)
-        height, width = (round(float(image.get(side) or 0)) for side in ("height", "width"))
-        images[_key(image["id"])] = draft.add_image(found, split, (height, width), image["id"]) if found else None
+        rows, columns = (round(float(image.get(side) or 0)) for side in ("height", "width"))
+        images[_key(image["id"])] = draft.add_image(found, split, (rows, columns), image["id"]) if found else None
         if not found:
             draft.add_missing(image["file_name"], split)
     for row in coco.get("annotations", ()) if split == "test" else coco["annotations"]:
@@ -88,7 +88,8 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
 
 def _add_classes(draft: Draft, categories: list[dict[str, Any]], path: str) -> dict[int, int]:
     """This file's category ids to labels. Splits that number a class differently agree on it by name."""
-    earlier, labels = list(draft.classes), {}
+    earlier = list(draft.classes)
+    labels: dict[int, int] = {}
     for category in sorted(Category(int(entry["id"]), str(entry["name"]).strip()) for entry in categories):
         if category.id in labels and draft.classes[labels[category.id]].name != category.name:
             raise UserError(f"{path} gives the id {category.id} to two categories.")

@@ -145,7 +145,7 @@ def _guessed_splits(label_files: dict[str, str], listing: Listing) -> dict[str, 
 
 def _read_labels(path: str, label_of: dict[int, int], has_keypoints: bool) -> list[tuple[int, tuple[float, ...]]]:
     """Each row's label and xyxy box, as fractions. A row is a box, perhaps with a score, or an outline."""
-    objects = []
+    objects: list[tuple[int, tuple[float, ...]]] = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         words = line.split()
         if "," in line or ";" in line:  # Either they separate the numbers, or the comma is a decimal one.

@@ -1,0 +1,39 @@
+# The `quick` recipe at COCO scale, for GPUs. Not yet run on COCO: its sizes and rates are extrapolated, not tuned.
+N: 3
+K: 6
+patch_size: 8
+patch_step: 4
+out_stride: 32
+token_dim: 64
+token_growth: 2
+hidden_dim: 256
+nheads: 8
+position_embedding: local
+pre_norm: true
+
+decoder: box_aware
+decoder_levels: 2
+dec_layers: 4
+dim_feedforward: 1024
+num_queries: 300
+anchor_size: auto
+image_size: 640
+max_size: 640
+
+epochs: 72
+batch_size: 8
+effective_batch: 64
+optimizer: muon
+lr: 1e-3
+weight_decay: 0.05
+clip_max_norm: 1
+schedule: linear
+warmup_steps: 1000
+dropout: 0
+redraw_every: 0
+augment: mosaic
+mosaic: auto
+jitter: 0.3
+jitter_hue: 0.02
+set_cost_class: 12
+class_loss_coef: 6
