@@ -113,9 +113,8 @@ def evaluate(
         predictions.update(other_predictions)
         sums.update(other_sums)
     metrics = evaluator.score(predictions) if distributed.is_main() else {}
-    return Evaluation(
-        *distributed.from_main((metrics, {name: float(value) for name, value in sums.items()})), predictions
-    )
+    means = {name: float(value) for name, value in sums.items()}
+    return Evaluation(*distributed.from_main((metrics, means)), predictions)
 
 
 def fit(training: Training, train_loader: TrainLoader, val_loader: EvalLoader, evaluator: Evaluator) -> None:

@@ -38,7 +38,9 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     if config.anchor_size is None and config.decoder == "box_aware":
         chosen["anchor_size"] = max(4, round(median * float(np.median(long_sides))))
     if config.num_queries is None:
-        chosen["num_queries"] = 10 * math.ceil((1.25 * table.counts().max() + 25) / 10)
+        # Room for the most crowded image, and for a usual one zoomed out with a few proposals on each object.
+        needed = max(1.25 * table.counts().max(), 5 * table.counts().mean())
+        chosen["num_queries"] = 10 * math.ceil((needed + 25) / 10)
     if config.mosaic is None and config.augment == "mosaic":
         # A mosaic's cells would cut large objects to pieces.
         chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)

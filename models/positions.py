@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
+from .kernels import on_eager_cpu
 
 TEMPERATURE = 10_000
 LEARNED_PLACES = 64
@@ -46,10 +47,16 @@ class Sine1D(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.encode = Sinusoid(width)
+        self._table = torch.empty(0)  # Every image reads the start of one table, so its sines are taken once.
 
     def forward(self, grid: TokenGrid) -> Tensor:
         row, column, _, width = _indices(grid)
-        return self.encode(row * width + column)
+        places, tokens = row * width + column, grid.tokens
+        if not on_eager_cpu(tokens):
+            return self.encode(places)
+        if len(self._table) < places[0].numel() or self._table.dtype != tokens.dtype:
+            self._table = self.encode(torch.arange(places[0].numel())).to(tokens.dtype)
+        return F.embedding(places.long(), self._table)
 
 
 class Sine2D(nn.Module):

@@ -52,7 +52,3 @@ def transfer_weights(model: Detector, checkpoint: Checkpoint, known: list[int]) 
             ours[len(known) :] = theirs[len(checkpoint.classes) :]  # "No object", where there is such a row.
         else:
             ours[: len(theirs)] = theirs[: len(ours)]  # Only the number of queries can differ.
-
-
-def new_class_names(classes: list[Category], known: list[int]) -> list[str]:
-    return [category.name for category, label in zip(classes, known, strict=True) if label < 0]

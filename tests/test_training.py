@@ -99,6 +99,12 @@ def test_a_finished_run_says_so_and_more_epochs_continue_it(tiny_run, shapes, ca
     torch.testing.assert_close(saved("run")["model"], saved("whole")["model"], atol=0, rtol=0)
 
 
+def test_a_run_that_continues_elsewhere_takes_its_log_and_best_weights_along(learned):
+    assert wbdetr(resume=learned[1], epochs=21, lr=1, output_dir="moved") == 0
+    assert len(log_of("moved")) == 21
+    assert saved("moved", "best.pth")["metrics"] == saved(learned[1], "best.pth")["metrics"]
+
+
 def test_snapshots_are_kept_and_resuming_one_leaves_its_run_alone(shapes, tmp_path):
     assert wbdetr(cfg=TINY, data=shapes, epochs=3, lr_drop=2, output_dir="run") == 0
     assert [path.name for path in tmp_path.glob("run/checkpoint0*")] == ["checkpoint0001.pth"]
@@ -156,6 +162,7 @@ def test_a_crowded_image_gives_a_new_model_more_queries_and_stops_a_resumed_one(
     assert "00001.jpg" in capsys.readouterr().err
     assert wbdetr(weights=tiny_run, data=own_shapes, epochs=1, output_dir="run") == 0
     assert len(saved("run")["model"]["decoder.queries"]) > 20
+    assert wbdetr(resume="run", num_queries=10, epochs=2) == 0
 
 
 def test_classes_that_do_not_overlap_are_an_error(tiny_run, own_shapes, capsys):

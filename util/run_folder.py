@@ -2,9 +2,10 @@
 
 import itertools
 import json
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from . import distributed
 from .checkpoint import Checkpoint, save_checkpoint
 from .config import Config
 from .errors import UserError, import_extra
-from .files import read_text, write_text
+from .files import read_text, replacing, write_text
 
 LAST, BEST, LOG, SETTINGS_FILE = "checkpoint.pth", "best.pth", "log.txt", "config.yaml"
 HEADER = "# The settings of this run. Give this file to --cfg to repeat it.\n"
@@ -93,6 +94,13 @@ def open_run(config: Config, description: Checkpoint, resumed_from: Path | None,
             earlier = resumed_from and resumed_from.with_name(LOG)
             entries = read_log(earlier) if earlier and earlier.is_file() else []
             write_text(run.path / LOG, "".join(json.dumps(entry) + "\n" for entry in entries if entry["epoch"] < epoch))
+            if resumed_from and resumed_from.name == LAST and not (run.path / BEST).exists():
+                with (
+                    suppress(FileNotFoundError),
+                    resumed_from.with_name(BEST).open("rb") as best,
+                    replacing(run.path / BEST) as copy,
+                ):
+                    shutil.copyfileobj(best, copy)
             if config.tensorboard:
                 writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
                 run.board = stack.enter_context(writer(str(run.path), purge_step=epoch))

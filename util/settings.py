@@ -76,6 +76,8 @@ def combine(
     saved = dict(checkpoint.config) if checkpoint else {}
     if checkpoint and "max_size" in checkpoint.chosen and flags.get("image_size"):
         saved["max_size"] = flags["image_size"]  # It only ever followed image_size.
+    if checkpoint and "num_queries" in checkpoint.chosen and (flags.get("num_queries") or 0) < saved["num_queries"]:
+        flags = {**flags, "num_queries": None}  # The data raised it, and the same command must still resume.
     for name in sorted(names_in(Architecture) & flags.keys() & saved.keys()):
         if flags[name] not in (saved[name], None) and name not in free:
             raise UserError(f"--{name} {flags[name]} contradicts the checkpoint, which was built with {saved[name]}.")

@@ -13,7 +13,7 @@ from .config import Config
 from .console import Progress, duration, say
 from .errors import Interrupted
 from .profiling import StepProfiler
-from .run_folder import LAST, RunFolder
+from .run_folder import BEST, LAST, RunFolder
 from .schedule import Schedule
 from .seam import Trainable
 from .signals import StopRequest
@@ -46,6 +46,8 @@ class Training:
         self.state = self.schedule.starting_state(saved and saved["state"])
         if saved:
             self.updater.load_state_dict(saved["optimizer"])
+        if not distributed.from_main((run.path / BEST).exists()):  # Then the old best score has no weights here.
+            self.state.best = None
         self.stop = StopRequest()
         self.stopping = self.save_due = False  # As all processes last agreed.
         self._first_step = self.state.step
@@ -75,7 +77,8 @@ class Training:
         if self._profiler:
             self._profiler.step()
         done = self.schedule.progress(self.state)
-        progress.show(done, f"epoch {self.state.epoch}  loss {tally.means().get('loss', float('nan')):.3f}")
+        loss = f"  loss {tally.means()['loss']:.3f}" if self.state.good_steps else ""
+        progress.show(done, f"epoch {self.state.epoch}{loss}")
         if self.state.step - self._first_step == ESTIMATE_AFTER_STEPS and not self.config.max_minutes:
             say(f"Estimated time to train: {duration(progress.seconds_left(done))}.")
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import Config
+from .errors import UserError
 from .muon import Muon
 from .seam import Trainable
 
@@ -48,5 +49,10 @@ class Updater:
         return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for name, optimizer in self.optimizers.items():
-            optimizer.load_state_dict(saved[name])
+        try:
+            for name, optimizer in self.optimizers.items():
+                optimizer.load_state_dict(saved[name])
+        except ValueError:
+            raise UserError(
+                "--lr_backbone cannot freeze or unfreeze a resumed run. Start anew with --weights."
+            ) from None

@@ -17,10 +17,10 @@ from ..datasets.table import AnnotationTable
 from ..datasets.tiles import build_evaluator, cut_into_tiles
 from ..models.build import build_model
 from ..models.detector import Detector
-from ..models.weights import locate, new_class_names, open_checkpoint, restore_model, transfer_weights
+from ..models.weights import locate, open_checkpoint, restore_model, transfer_weights
 from ..util import distributed
 from ..util.checkpoint import Checkpoint
-from ..util.config import Config, Data, names_in
+from ..util.config import Config, Data, InputSize, names_in
 from ..util.console import say, warn
 from ..util.errors import Interrupted, UserError, some
 from ..util.run_folder import BEST, LAST, open_run
@@ -68,14 +68,9 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
             return resume_path.parent
         _announce(config, model, train_loader, device, dtype, from_scratch=not (resumed or donor))
 
-        places = {name: os.path.abspath(path) for name in ("coco_path", "images") if (path := getattr(config, name))}
-        description = Checkpoint({}, config.stored() | places, classes, chosen, resumed.metrics if resumed else {})
+        description = Checkpoint({}, _portable(config), classes, chosen, resumed.metrics if resumed else {})
         with open_run(config, description, resume_path, state.epoch) as run:
-            say(
-                f"Resuming {run.path} at epoch {state.epoch}, step {state.step}."
-                if resumed
-                else f"Saving to {run.path}"
-            )
+            say(f"Resuming {run.path} at step {state.step}." if resumed else f"Saving to {run.path}")
             training = Training(model, config, train_loader.steps_per_epoch, run, device, dtype, saved)
             try:
                 with closing(train_loader.workers), closing(val_loader.workers):
@@ -99,13 +94,22 @@ def _resume_path(given: Mapping[str, Any]) -> Path | None:
     return path if path.is_file() else None
 
 
+def _portable(config: Config) -> dict[str, Any]:
+    """The settings to store, with paths that hold from any working folder."""
+    paths = {name: getattr(config, name) for name in ("coco_path", "images")}
+    return config.stored() | {name: os.path.abspath(os.path.expanduser(path)) for name, path in paths.items() if path}
+
+
 def _from_donor(from_file: Mapping[str, Any], flags: Mapping[str, Any], donor: Checkpoint) -> Config:
     """`--weights` passes on its model and recipe, but nothing that belongs to its data."""
     for name in ("backbone", "decoder"):
         if from_file.get(name, donor.config[name]) != donor.config[name]:
             warn(f"--weights keeps its own model, with {name} {donor.config[name]}. Only the recipe comes from --cfg.")
-    settings = {name: value for name, value in donor.config.items() if name not in {*names_in(Data), "max_minutes"}}
-    settings |= {name: None for name in donor.chosen if name != "anchor_size"}  # The weights depend on that one.
+    left_behind = {*names_in(Data), "max_minutes", "tile"}
+    learned_with = "anchor_size" if donor.config["decoder"] == "box_aware" else "num_queries"
+    settings = {name: value for name, value in donor.config.items() if name not in left_behind}
+    settings |= {name: None for name in donor.chosen if name != learned_with}
+    settings |= {name: from_file[name] for name in names_in(InputSize) & from_file.keys()}
     return combine(from_file, flags, replace(donor, config=settings, chosen=[]), free=["num_queries"])
 
 
@@ -125,7 +129,8 @@ def _fit_to_data(
         problem = f"{example} holds {most} objects, more than the model's {config.num_queries} queries"
         if resumed:
             raise UserError(f"{problem}. A resumed model cannot grow: start a new run from it with --weights.")
-        config = replace(config, num_queries=most + most // 4)
+        chosen["num_queries"] = most + most // 4
+        config = replace(config, **chosen)
         say(f"{problem}, so it gets {config.num_queries}.")
     return config, sorted({*chosen, *(resumed.chosen if resumed else ())})
 
@@ -136,7 +141,7 @@ def _new_model(config: Config, table: AnnotationTable, donor: Checkpoint | None)
     if donor:
         known = table.labels_in(donor.classes).tolist()
         transfer_weights(model, donor, known)
-        if new := new_class_names(table.classes, known):
+        if new := [category.name for category, label in zip(table.classes, known, strict=True) if label < 0]:
             say(f"The class head starts afresh for {some(new)}.")
     elif config.backbone == "resnet50":
         warn("This ResNet-50 starts from random weights. To fine-tune, add --weights facebook/detr-resnet-50.")
@@ -150,10 +155,9 @@ def _announce(
     size = sum(parameter.numel() for parameter in model.parameters())
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     say(f"Model: {name}, {size / 1e6:.1f}M parameters, on {distributed.world_size()} x {device.type} in {precision}.")
-    limits = [f"{config.epochs} epochs"] * bool(config.epochs) + [f"{config.max_minutes} minutes"] * bool(
-        config.max_minutes
-    )
-    say(f"Schedule: {' or '.join(limits)}. An epoch is {loader.steps_per_epoch:,} x {loader.step_images} images.")
+    limits = {"epochs": config.epochs, "minutes": config.max_minutes}
+    length = " or ".join(f"{limit:g} {unit}" for unit, limit in limits.items() if limit)
+    say(f"Schedule: {length}. An epoch is {loader.steps_per_epoch:,} x {loader.step_images} images.")
     by_epochs = loader.steps_per_epoch * (config.epochs or float("inf"))
     steps = min(by_epochs, GENEROUS_STEPS_A_MINUTE[device.type] * (config.max_minutes or float("inf")))
     if from_scratch and config.decoder == "detr" and steps < STEPS_FOR_DETR_DECODER:
