@@ -1,4 +1,4 @@
-"""Faster CPU routes to plain operations. On other devices, and under compilation, each is the plain operation."""
+"""Faster CPU routes to plain operations. On other devices each is torch's own."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..util.device import CPU_HAS_AMX, CPU_HAS_BF16
+
 PIECE_ELEMENTS = 1 << 21  # The largest intermediate that still stays in the processor's cache.
 # oneDNN uses AVX-512 wherever there is some. MKL, torch's default for fp32, runs at half speed on AMD's.
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-CPU_FEATURES = torch.cpu.get_capabilities()
-HAS_AMX = bool(CPU_FEATURES.get("amx_bf16"))
-HAS_BF16 = HAS_AMX or bool(CPU_FEATURES.get("avx512_bf16"))
 
 
 def on_eager_cpu(x: Tensor) -> bool:
@@ -46,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor, relu: bool = False) -> Tenso
     if on_eager_cpu(x) and HAS_ONEDNN and weight.dtype == compute_dtype(x):
         if weight.dtype == torch.float32:
             return _OneDnnLinear.apply(x, weight, bias, relu)
-        if weight.dtype == torch.bfloat16 and HAS_BF16 and not torch.is_grad_enabled():
+        if weight.dtype == torch.bfloat16 and CPU_HAS_BF16 and not torch.is_grad_enabled():
             return _onednn(x.to(weight.dtype), weight, bias, relu)
     y = F.linear(x, weight, bias)
     return y.relu_() if relu else y
@@ -100,7 +99,7 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
 
 def softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     """The fused CPU kernel has no dropout, and without AMX it is slow in bf16. There the plain formula wins."""
-    if not (on_eager_cpu(q) and (rate or (q.dtype == torch.bfloat16 and not HAS_AMX))):
+    if q.device.type != "cpu" or not (rate or (q.dtype == torch.bfloat16 and not CPU_HAS_AMX)):
         return F.scaled_dot_product_attention(q, k, v, mask, rate)
     batch, heads, queries, _ = q.shape
     size = piece_length(q, queries, batch * heads * k.shape[2])

@@ -1,5 +1,6 @@
 """Each fast path against its formula, written plainly."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -134,6 +135,25 @@ def test_the_fast_cpu_paths_together_give_what_the_plain_ones_do(settings, monke
     fast = results()
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     torch.testing.assert_close(fast, results(), atol=1e-4, rtol=1e-3)
+
+
+def test_a_compiled_model_agrees_and_does_not_recompile_for_new_sizes(monkeypatch):
+    graphs = []
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
+    plain, compiled = tiny_model().eval(), tiny_model().eval()
+    compiled.compile_encoder()
+    counts = []
+    for height, width in ((70, 90), (101, 75), (55, 131), (150, 99), (83, 200)):
+        images = ImageBatch.of([noise(height, width), noise(40, 50), noise(45, 50)])
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(images).layers.boxes, plain(images).layers.boxes, atol=1e-4, rtol=0)
+        counts.append(len(graphs))
+    assert 0 < counts[1] == counts[-1]
 
 
 def test_box_overlaps_match_torchvision():

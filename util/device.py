@@ -11,6 +11,9 @@ from torch import Tensor
 from .errors import UserError
 from .structures import Batch
 
+CPU_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+CPU_HAS_BF16 = CPU_HAS_AMX or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
@@ -31,8 +34,7 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+        native = device.type == "cpu" and CPU_HAS_BF16
     return torch.bfloat16 if native else torch.float32
 
 
