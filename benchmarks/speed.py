@@ -15,12 +15,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import workloads
 from harness import ROOT, generated_table, median_seconds, peak_gigabytes, print_table
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from wbdetr import Config, build_model
@@ -55,9 +57,10 @@ def peak_gmacs(dtype: torch.dtype) -> float:
 
 
 def model_gmacs(settings: dict[str, Any], height: int, width: int) -> float:
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        model = build_model(Config(**settings), workloads.CLASSES).eval()
-        model(ImageBatch.of([torch.empty(height, width, 3, dtype=torch.uint8)]))
+    model = build_model(Config(**settings), workloads.CLASSES).eval()
+    plain_products = mock.patch.object(kernels, "HAS_ONEDNN", False)  # The counter knows only the plain operations.
+    with plain_products, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(ImageBatch.of([torch.zeros(height, width, 3, dtype=torch.uint8)]))
     return counter.get_total_flops() / 2e9
 
 
@@ -72,7 +75,7 @@ def inference(folder: Path, _: argparse.Namespace) -> None:
     }
     for name, (size, short_side) in PHOTOS.items():
         photo, common = workloads.write_photo(folder / "photo.jpg", size), {"image_size": short_side}
-        peer, peer_bf16 = (measure(workloads.peer_prediction, each | common, 5, photo)[0] for each in (FP32, BF16))
+        peer, peer_bf16 = (measure(workloads.peer_prediction, each | common, 3, photo)[0] for each in (FP32, BF16))
         rows = [
             ["DETR-R50, fp32", f"{peer:.3f}", "1", ""],
             ["DETR-R50, bf16", f"{peer_bf16:.3f}", f"{peer / peer_bf16:.1f}", ""],

@@ -29,7 +29,7 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     if config.image_size is None:
         side = np.interp(np.log(len(table)), np.log(list(LONG_SIDE_BY_IMAGES)), list(LONG_SIDE_BY_IMAGES.values()))
         side = np.clip(side * median, *MEDIAN_OBJECT_PIXELS) / median
-        side = float(np.clip(min(side, np.median(table.sizes.max(1))), *LONG_SIDE_RANGE))
+        side = np.clip(np.minimum(side, np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
         chosen["image_size"] = config.max_size or 32 * round(side / 32)
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:

@@ -8,7 +8,6 @@ from ..util.checkpoint import Checkpoint, load_checkpoint
 from ..util.config import Config
 from ..util.errors import UserError
 from ..util.run_folder import BEST, LAST
-from ..util.structures import Category
 from .baselines.hub import DETR_R50, load_detr_r50
 from .build import build_model
 from .detector import Detector

@@ -1,6 +1,8 @@
 """Picks the device and precision, and hides the few places where devices differ."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -13,6 +15,7 @@ from .structures import Batch
 
 CPU_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 CPU_HAS_BF16 = CPU_HAS_AMX or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
 def pick_device(name: str) -> torch.device:
@@ -106,6 +109,10 @@ def explaining_memory() -> Iterator[None]:
 def tune_process() -> None:
     """Process-wide settings that buy speed. Commands apply them; the Python API leaves its host program alone."""
     torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Or freed activations go back to the kernel, and faulting them in again takes a fifth of a forward pass.
+        for option, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 1 << 30)):
+            ctypes.CDLL(None).mallopt(option, size)
     torch.backends.cuda.matmul.allow_tf32 = True
     # Choosing a cuDNN plan for each new image size is slow, and its masked kernel can give NaN (pytorch#196678).
     torch.backends.cuda.enable_cudnn_sdp(False)
