@@ -96,7 +96,13 @@ def main() -> None:
         ours, peer = curves(data, args.output_dir / data.name)
         for name, curve in (("WB-DETR quick", ours), ("YOLO11n", peer)):
             axes.plot(*zip(*curve, strict=True), marker="o", markersize=3, label=name)
-        axes.set(title=data.name, xlabel="minutes on one core", ylabel="val AP", xlim=0, ylim=0)
+        axes.set(
+            title=data.name,
+            xlabel="minutes on one core",
+            ylabel="val AP",
+            xlim=0,
+            ylim=(0, 1.1 * max(ap for _, ap in ours + peer)),
+        )
         axes.legend(frameon=False, loc="lower right")
         rows.append([data.name, f"{ours[-1][1]:.1f}", f"{peer[-1][1]:.1f}"])
     figure.savefig(args.output_dir / "race.png", dpi=100)

@@ -71,9 +71,10 @@ class BoxEvaluator:
             for image, label, box, score in zip(*(column.tolist() for column in columns), strict=True)
         ]
 
-    def curves(self, predictions: Mapping[ImageId, Instances]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def curves(
+        self, images: np.ndarray, labels: np.ndarray, boxes: np.ndarray, scores: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Precision and scores [IoU, recall, class, area, cap], recall [IoU, class, area, cap]; -1 without objects."""
-        images, labels, boxes, scores = self.flatten(predictions)
         rows = np.column_stack([self._number[images], to_xywh(boxes), scores, labels + 1])
         scorer = hotcoco.COCOeval(self._truth, self._truth.load_res(rows), "bbox")
         scorer.params.max_dets = [1, 10, self.max_dets]
@@ -85,7 +86,8 @@ class BoxEvaluator:
 
     def score(self, predictions: Mapping[ImageId, Instances]) -> dict[str, Any]:
         """The twelve numbers as fractions, -1 where there is nothing to find; AP for each class; the best threshold."""
-        precision, scores, recall = self.curves(predictions)
+        found = self.flatten(predictions)
+        precision, scores, recall = self.curves(*found)
         overall = precision[..., 0, -1]
         parts = [overall, overall[IOU_50], overall[IOU_75], *(precision[..., area, -1] for area in (1, 2, 3))]
         parts += [*(recall[..., 0, cap] for cap in range(3)), *(recall[..., area, -1] for area in (1, 2, 3))]
@@ -93,6 +95,8 @@ class BoxEvaluator:
         present = np.flatnonzero(overall[0, 0] >= 0)
         metrics["per_class"] = {self.table.classes[label].name: _mean(overall[..., label]) for label in present}
         f1, threshold = best_f1(overall[IOU_50][:, present], scores[IOU_50, :, :, 0, -1][:, present])
+        if threshold:  # Halfway to the next score down keeps the same detections here, with a margin for new images.
+            threshold = (threshold + float(found[-1][found[-1] < threshold].max(initial=0))) / 2
         return metrics | {"F1": f1, "threshold": threshold, "max_dets": self.max_dets}
 
     def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:

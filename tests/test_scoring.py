@@ -123,7 +123,7 @@ def test_the_threshold_parts_the_right_detections_from_the_wrong():
     rows = [row for row in truth["annotations"] if not row["iscrowd"]]
     right = [row | {"score": 0.2 + 0.001 * number} for number, row in enumerate(rows)]
     wrong = [row | {"score": 0.1, "bbox": [900, 900, 5, 5]} for row in rows]
-    assert score(truth, right + wrong)["threshold"] == pytest.approx(0.2)
+    assert score(truth, right + wrong)["threshold"] == pytest.approx(0.15)
 
 
 def test_a_models_classes_are_matched_by_name():

@@ -104,7 +104,7 @@ def _analysis(evaluator: BoxEvaluator, result: Evaluation, threshold: float) -> 
     names = [category.name for category in table.classes]
     objects = np.bincount(table.labels[~table.crowd], minlength=len(names))
     present = [label for label in np.argsort(-objects, kind="stable") if objects[label]]
-    precision = evaluator.curves(result.predictions)[0][..., 0, -1]  # [IoU, recall, class]
+    precision = evaluator.curves(*evaluator.flatten(result.predictions))[0][..., 0, -1]  # [IoU, recall, class]
     scores = np.stack([precision.mean((0, 1)), precision[IOU_50].mean(0)], axis=1)
     class_rows = [[names[label], objects[label], *map(_percent, scores[label])] for label in present]
     recall = np.linspace(0, 1, precision.shape[1]).tolist()
