@@ -16,7 +16,7 @@ from harness import ROOT
 
 from wbdetr.datasets.shapes import generate_shapes
 
-LONGEST_LIFE = 0.6  # Seconds of training before a kill. Every step is saved, so many kills land in a write.
+LONGEST_LIFE = 0.4  # Seconds of training before a kill. Every step is saved, so many kills land in a write.
 
 
 def launch(data: Path, folder: Path, epochs: int) -> subprocess.Popen[str]:
@@ -25,6 +25,11 @@ def launch(data: Path, folder: Path, epochs: int) -> subprocess.Popen[str]:
     command = [sys.executable, str(ROOT / "main.py"), *flags, "--resume", "auto", "--save_minutes", "0"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True, **output)
+
+
+def last_saved(folder: Path) -> int:
+    path = folder / "checkpoint.pth"
+    return path.stat().st_mtime_ns if path.exists() else 0
 
 
 def outcome(folder: Path) -> tuple[list[torch.Tensor], list[dict[str, object]]]:
@@ -41,12 +46,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data, broken, whole = (Path(scratch, name) for name in ("data", "broken", "whole"))
         generate_shapes(data, train=14, val=4, size=(72, 96))
-        epochs, in_a_write = 4 * args.kills, 0
+        epochs, in_a_write = 3 * args.kills, 0
         for _ in range(args.kills):
-            process = launch(data, broken, epochs)
-            assert process.stdout
-            if not any(line.startswith(("Saving to", "Resuming")) for line in process.stdout):
-                sys.exit("The run did not start, or finished before all the kills.")
+            before, process = last_saved(broken), launch(data, broken, epochs)
+            while last_saved(broken) == before:  # Start-up takes seconds, and a kill there would prove nothing.
+                if process.poll() is not None:
+                    sys.exit(f"The run ended before all the kills:\n{process.communicate()[0]}")
+                time.sleep(0.02)
             time.sleep(random.uniform(0, LONGEST_LIFE))
             process.send_signal(signal.SIGKILL)
             process.communicate()

@@ -1,5 +1,6 @@
 """Picks the command, and turns a user's mistake into a message and an exit code."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +22,8 @@ MISTAKE, STOPPED = 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class name that the console cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if not argv or argv[0].startswith("-"):
             listing = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())

@@ -90,7 +90,9 @@ def _add_classes(draft: Draft, categories: list[dict[str, Any]], path: str) -> d
     """This file's category ids to labels. Splits that number a class differently agree on it by name."""
     earlier = list(draft.classes)
     labels: dict[int, int] = {}
-    for category in sorted(Category(int(entry["id"]), str(entry["name"]).strip()) for entry in categories):
+    for category in sorted(
+        Category(int(entry["id"]), str(entry["name"] or entry["id"]).strip()) for entry in categories
+    ):
         if category.id in labels and draft.classes[labels[category.id]].name != category.name:
             raise UserError(f"{path} gives the id {category.id} to two categories.")
         same = [label for label, known in enumerate(draft.classes) if known == category]

@@ -91,9 +91,9 @@ def _four_numbers(text: str) -> Box:
 
 
 def _side(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d*)([.,]0{1,2})?", text)):
+    if not re.fullmatch(r"\d*([.,]0{1,2})?|\d\.\d+[eE]\+\d\d?", text):
         raise ValueError(f"an image's width and height must be plain whole numbers, not {text!r}")
-    return int(match[1] or 0)
+    return round(float(text.replace(",", ".") or 0))
 
 
 def _parse_2020(row: dict[str, str]) -> tuple[str, Size, list[Box]]:
