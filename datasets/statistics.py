@@ -12,6 +12,7 @@ from .table import AnnotationTable
 LONG_SIDE_BY_IMAGES = {250: 288, 2000: 224}
 MEDIAN_OBJECT_PIXELS = (12, 64)  # The long side gives way to keep the median object's side in this range.
 LONG_SIDE_RANGE = (160, 1024)
+MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squared.
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
 
@@ -39,7 +40,7 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
         chosen["anchor_size"] = max(4, round(median * float(np.median(long_sides))))
     if config.num_queries is None:
         # Room for the most crowded image, and for a usual one zoomed out with a few proposals on each object.
-        needed = max(1.25 * table.counts().max(), 5 * table.counts().mean())
+        needed = max(1.25 * table.counts().max(), min(5 * table.counts().mean(), MOST_SPARE_QUERIES))
         chosen["num_queries"] = 10 * math.ceil((needed + 25) / 10)
     if config.mosaic is None and config.augment == "mosaic":
         # A mosaic's cells would cut large objects to pieces.
