@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -72,7 +73,8 @@ def in_parallel(model: torch.nn.Module, device: torch.device) -> torch.nn.Module
     if world_size() == 1:
         return model
     # Buffers are either constant or redrawn alike on every process.
-    parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Older torch lacks the option's new name.
+        parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
     if device.type == "cpu":
         parallel.register_comm_hook(None, _exact_mean)
     return parallel
