@@ -31,8 +31,12 @@ def map_windows(function: Callable[[Tensor], Tensor], grid: Tensor, kernel: int,
 
 def unfold(grid: Tensor, kernel: int, stride: int) -> Tensor:
     """[B, H, W, C] to [B, h, w, kernel * kernel * C]: each window's rows, then columns, then channels."""
-    if torch.compiler.is_compiling():  # Slices fuse into their consumer and keep the sizes symbolic.
-        return torch.cat([grid[place] for place in _places(grid.shape, kernel, stride)], dim=-1)
+    if torch.compiler.is_compiling():  # For export, which loses track of a strided slice's symbolic size.
+        places = torch.arange(kernel, device=grid.device)
+        for axis in (2, 1):
+            starts = stride * torch.arange((grid.shape[axis] - kernel) // stride + 1, device=grid.device)
+            grid = grid[(slice(None),) * axis + (starts[:, None] + places,)]
+        return grid.transpose(2, 3).flatten(3)
     return _Unfold.apply(grid, kernel, stride)
 
 

@@ -190,7 +190,9 @@ def test_safetensors_hold_the_weights_and_no_paths(detector, learned, photo, tmp
     assert shared.predict(photo).to_list() == detector.predict(photo).to_list()
 
 
-@pytest.mark.parametrize("decoder", [{}, BOX_AWARE], ids=["detr", "box_aware"])
+@pytest.mark.parametrize(
+    "decoder", [{}, BOX_AWARE | {"N": 2, "position_embedding": "local"}], ids=["detr", "box_aware"]
+)
 def test_onnx_matches_at_other_shapes_with_both_kinds_of_attention(decoder, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     model, classes = (
