@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .models.build import build_model
     from .util.config import Config
     from .util.errors import UserError
     from .workflows.api import evaluate, load, train
+    from .workflows.catalogue import build_model
 
 __all__ = ["Config", "UserError", "build_model", "evaluate", "load", "train"]
-_HOMES = {"Config": ".util.config", "UserError": ".util.errors", "build_model": ".models.build"}
+_HOMES = {"Config": ".util.config", "UserError": ".util.errors", "build_model": ".workflows.catalogue"}
 
 
 def __getattr__(name: str) -> Any:

@@ -62,10 +62,13 @@ def train_one_epoch(training: Training, loader: TrainLoader, progress: Progress)
     with closing(steps):
         while not schedule.epoch_over(state):
             with record_function("data"):
-                batches = next(steps)
+                batches = next(steps, None)
+            if batches is None:
+                state.epoch_step = schedule.steps_per_epoch
+                break
             targets = [target for batch in batches if not batch.filler for target in batch.targets]
             totals = training.agree(model.count(targets))
-            model.begin_step(state.step)
+            model.begin_step(state.step, schedule.progress(state))
             logged = accumulate_gradients(training, batches, totals)
             rate = schedule.rate_factor(state)
             with record_function("optimiser"):
@@ -96,11 +99,12 @@ def evaluate(
     model.eval()
     predictions: dict[Any, Any] = {}
     sums: Counter[str] = Counter()
-    with Progress("Evaluating") as progress, autocast(device, dtype):
+    with Progress("Evaluating") as progress:
         for number, batch in enumerate(on_device(loader, device), 1):
             if stop and stop.requested:
                 break
-            raw = model(batch.inputs)
+            with autocast(device, dtype):
+                raw = model(batch.inputs)
             losses = model.loss(raw, batch.targets)
             values = {"loss": torch.stack(list(losses.values())).sum(), **losses, **losses.notes}
             shares = torch.stack(list(values.values())) * len(batch.ids) / loader.images
@@ -136,6 +140,7 @@ def _validate(training: Training, loader: EvalLoader, evaluator: Evaluator) -> d
     """Evaluates, keeps the best weights, and returns what to log."""
     state = training.state
     training.save(LAST)  # First, so that an evaluation that fails or is stopped costs no training.
+    distributed.share_buffers(training.model)
     with training.timing_evaluation():
         result = evaluate(training.model, loader, evaluator, training.device, training.dtype, training.stop)
     training.run.note_metrics(result.metrics)
@@ -144,7 +149,7 @@ def _validate(training: Training, loader: EvalLoader, evaluator: Evaluator) -> d
     state.evaluations_since_best = 0 if improved else state.evaluations_since_best + 1
     if improved or score == state.best:  # Of equals, the one that trained longer.
         state.best = score
-        training.run.save(BEST, training.model.state_dict())
+        training.run.save(BEST, training.model.weights())
     loss = state.sums.get("loss", 0) / max(1, state.good_steps)
     scores = f"{evaluator.headline} {100 * score:.1f}  best {100 * (state.best or 0):.1f}"
     say(f"Epoch {state.epoch}  {duration(state.seconds)}  loss {loss:.3f}  {scores}")

@@ -14,8 +14,8 @@ from harness import generated_table, peak_gigabytes, print_table
 from workloads import write_photo
 
 from wbdetr import Config
+from wbdetr.datasets.detection import train_loader
 from wbdetr.datasets.discover import open_dataset
-from wbdetr.datasets.loaders import TrainLoader
 from wbdetr.datasets.scoring import BoxEvaluator
 
 LINKS_TO_A_FILE = 50_000  # File systems limit them.
@@ -59,7 +59,7 @@ def coco_train(folder: Path) -> None:
         end="",
     )
     print(f"{peak_gigabytes():.1f} GB at the peak.\n")
-    loader, rows = TrainLoader(table, Config(num_workers=2, image_size=160), torch.device("cpu")), []
+    loader, rows = train_loader(table, Config(num_workers=2, image_size=160), torch.device("cpu")), []
     with closing(loader.workers):
         for epoch in range(4):
             for _ in islice(loader.steps(epoch, 0, lambda _: 0.0), 40):

@@ -26,8 +26,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from wbdetr import Config, build_model
+from wbdetr.datasets.detection import train_loader
 from wbdetr.datasets.discover import open_dataset
-from wbdetr.datasets.loaders import TrainLoader
 from wbdetr.datasets.scoring import METRICS, BoxEvaluator
 from wbdetr.models import kernels
 from wbdetr.util.structures import ImageBatch, Instances
@@ -151,7 +151,7 @@ def loading(_: Path, args: argparse.Namespace) -> None:
             finish(resize(image))
 
     def ours() -> None:
-        for _step in TrainLoader(table, Config(), torch.device("cpu")).steps(0, 0, lambda _: 0.0):
+        for _step in train_loader(table, Config(), torch.device("cpu")).steps(0, 0, lambda _: 0.0):
             pass
 
     our_rate, plain_rate = (len(table) / median_seconds(work, 3) for work in (ours, plain))

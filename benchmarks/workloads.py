@@ -36,7 +36,9 @@ def our_prediction(config: Config, photo: Path) -> Work:
     """From the JPEG file to boxes."""
     tune_process()
     classes = [Category(number, str(number)) for number in range(CLASSES)]
-    predictor = Predictor(Checkpoint(build_model(config, CLASSES).state_dict(), config.stored(), classes), config)
+    predictor = Predictor(
+        Checkpoint(build_model(config, CLASSES).state_dict(), config.stored(), classes), config, build_model
+    )
     return lambda: predictor.predict(photo)
 
 

@@ -11,6 +11,7 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("convert", __doc__)
     parser.add_data()
     parser.add_argument("--output_dir", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--keypoints", type=int, default=0, help="keep COCO keypoints: how many each object has")
     args = parser.read(argv)
     folder = args.output_dir.expanduser()
     if folder.resolve().is_relative_to(Path(args.data).expanduser().resolve()):
@@ -20,7 +21,7 @@ def run(argv: Sequence[str]) -> int:
     from ..datasets.writing import require_empty, write_coco
 
     require_empty(folder)
-    dataset = announce(open_dataset(args.data, args.images))
+    dataset = announce(open_dataset(args.data, args.images, keypoints=max(0, args.keypoints)))
     splits = {name: dataset.split(name) for name in [*dataset.errors, *dataset.splits] or ["train"]}
     write_coco(splits, folder, dataset.has_own_ids, dataset.model_labelled)
     print(f"Wrote {', '.join(splits)} to {folder}")

@@ -16,6 +16,9 @@ COMMANDS = {
     "report": "compare runs on one HTML page",
     "demo": "try a model in the browser",
     "shapes": "generate a small dataset of shapes",
+    "wheat": "pretrain Wheatlo, and score and submit for Global Wheat",
+    "cards": "find, straighten and read cards",
+    "segment": "turn boxes into masks with SAM, and adapt it with LoRA",
 }
 MISTAKE, STOPPED = 2, 130
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..util.errors import UserError
-from .flags import Parser
+from .flags import Parser, typed_settings
 
 
 def run(argv: Sequence[str]) -> int:
@@ -19,9 +19,10 @@ def run(argv: Sequence[str]) -> int:
     from ..inference.export import CHECKED_SHAPES, TOLERANCE, export
     from ..models.weights import open_checkpoint
     from ..util.settings import combine
+    from ..workflows.catalogue import build_model
 
     checkpoint = open_checkpoint(args.checkpoint)
-    export(checkpoint, combine({}, {}, checkpoint), output)
+    export(build_model, checkpoint, combine({}, typed_settings(args), checkpoint), output)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
     if output.suffix == ".onnx":
         print(f"onnxruntime agrees with PyTorch within {TOLERANCE} at {len(CHECKED_SHAPES)} other shapes.")

@@ -12,16 +12,17 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("inspect", __doc__)
     parser.add_data()
     parser.add_argument("--cfg", default="quick", help="the settings whose augmentation to show (default: quick)")
-    parser.add_named_settings("Settings", "output_dir", "tile", "seed")
+    parser.add_named_settings("Settings", "output_dir", "element", "classes", "plugin", "tile", "seed")
     args = parser.read(argv)
-    config = combine(read_settings(args.cfg), typed_settings(args))
+    config = combine(read_settings(args.cfg), typed_settings(args) | {"coco_path": args.data})
 
-    from ..datasets.discover import announce, open_dataset
+    from ..datasets.detection import load_data
     from ..util.files import replacing
     from ..util.run_folder import new_folder
+    from ..workflows.catalogue import build_element
     from ..workflows.inspect import describe, sample_sheet
 
-    dataset = announce(open_dataset(args.data, args.images))
+    dataset = load_data(config, build_element(config).keypoints)
     print(describe(dataset))
     if picture := sample_sheet(dataset, config):
         folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("inspect")

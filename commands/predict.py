@@ -1,17 +1,16 @@
 """Find objects in images, folders and video. Writes drawn pictures and predictions.json."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..util.errors import UserError
-from .flags import Parser, typed_settings
+from .flags import Parser, output_folder, typed_settings
 
 
 def run(argv: Sequence[str]) -> int:
     parser = Parser("predict", __doc__)
     parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, a video, or a folder of them")
     parser.add_weights()
-    parser.add_argument("--threshold", type=float, help="least score to keep (default: the best F1's on validation)")
+    parser.add_threshold()
     parser.add_argument(
         "--tile",
         dest="tile_side",
@@ -27,17 +26,12 @@ def run(argv: Sequence[str]) -> int:
     bare = [word == "--tile" and not after.isdecimal() for word, after in zip(argv, [*argv[1:], ""], strict=False)]
     args = parser.read([word for word, is_bare in zip(argv, bare, strict=True) if not is_bare])
     settings = typed_settings(args)
-    if args.threshold is not None and not 0 <= args.threshold <= 1:
-        parser.error(f"--threshold must be between 0 and 1, not {args.threshold}")
 
-    from ..util.device import tune_process
-    from ..util.run_folder import new_folder
     from ..workflows.api import load
     from ..workflows.predict import PredictionJob, gather_files
 
-    tune_process()
     files, predictor = gather_files(args.paths), load(args.checkpoint, **settings)
-    folder = Path(settings["output_dir"]).expanduser() if settings.get("output_dir") else new_folder("predict")
+    folder = output_folder(settings.get("output_dir"), "predict")
     tile = True if any(bare) else args.tile_side
     job = PredictionJob(predictor, folder, args.threshold, tile, not args.no_draw, args.attention, args.format)
     job.run(files)

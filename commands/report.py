@@ -11,7 +11,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a log.txt (DETR's too)")
     parser.add_argument("--output", type=Path, help="the page (default: report.html in a new folder under runs/)")
     parser.add_argument("--curves_only", action="store_true", help="read the logs, and do not run the models")
-    parser.add_named_settings("Settings", "coco_path", "images", "split", "device")
+    parser.add_named_settings("Settings", "coco_path", "images", "split", "device", "plugin")
     args = parser.read(argv)
     settings = typed_settings(args)
     if args.output and args.output.suffix.lower() not in (".html", ".htm"):

@@ -23,10 +23,8 @@ def run(argv: Sequence[str], other_commands: str = "") -> int:
     args = parser.read(argv)
     from_file, flags = read_settings(args.cfg) if args.cfg else {}, typed_settings(args)
 
-    from ..util.device import tune_process
     from ..workflows.evaluate import evaluate
     from ..workflows.train import train
 
-    tune_process()
     (evaluate if (from_file | flags).get("eval") else train)(from_file, flags)
     return 0

@@ -37,6 +37,8 @@ dropout: 0
 redraw_every: 0
 augment: mosaic
 mosaic: auto
+stretch: 1.3
+blend: auto
 jitter: 0.3
 jitter_hue: 0.02
 set_cost_class: 12

@@ -22,7 +22,7 @@ DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
 
 MAX_ZOOM = 1.5
-CALM_FROM = 0.85  # From this progress on there are no mosaics and less zoom, so that training ends on whole scenes.
+CALM_FROM = 0.6  # From this progress on there are no mosaics, stretches or blends, and less zoom.
 CALM_ZOOM = 1.2
 
 
@@ -47,6 +47,7 @@ class Plan(NamedTuple):
     size: Size
     placements: list[Placement]
     least_visible: float = 0.0  # An object is dropped unless more than this share of it remains.
+    veil: tuple[Placement, float] | None = None  # An image that shows through, without its objects, and how strongly.
 
 
 class Augment(Protocol):
@@ -105,12 +106,27 @@ class DetrAugment:
         return Plan(size, [Placement(image, source, (0, 0, size[1], size[0]), *self.looks.draw(random))])
 
 
+@dataclass(frozen=True)
+class Sometimes:
+    """Augments a share of the images, which may differ in the run's first stage."""
+
+    augment: Augment
+    base: Resize
+    chance: float
+    first_stage: float
+    first_stage_chance: float
+
+    def __call__(self, image: int, random: Random, progress: float) -> Plan:
+        chance = self.first_stage_chance if progress < self.first_stage else self.chance
+        return (self.augment if random.random() < chance else self.base)(image, random, progress)
+
+
 class MosaicAugment:
     """Zoomed and shifted images, one or four to a canvas. All canvases have one size, so nothing is padding."""
 
-    def __init__(self, base: Resize, looks: Looks, mosaic: float, grid: int) -> None:
+    def __init__(self, base: Resize, looks: Looks, mosaic: float, stretch: float, blend: float, grid: int) -> None:
         """The canvas has the images' mean height and width, in whole cells of `grid` pixels."""
-        self.base, self.looks, self.mosaic = base, looks, mosaic
+        self.base, self.looks, self.mosaic, self.stretch, self.blend = base, looks, mosaic, stretch, blend
         sample = range(0, len(base.table), math.ceil(len(base.table) / 1000))
         mean = np.mean([base(image).size for image in sample], axis=0)
         self.height, self.width = (max(1, round(side / grid)) * grid for side in mean.tolist())
@@ -123,16 +139,21 @@ class MosaicAugment:
             cells = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             random.shuffle(cells)
         images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
-        zooms = [(CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1) for _ in cells]
-        placements = [self._fill(*choice, random) for choice in zip(cells, images, zooms, strict=True)]
-        return Plan((height, width), placements, least_visible=0.25)
+        placements = [self._fill(*choice, calm, random) for choice in zip(cells, images, strict=True)]
+        veil = None
+        if self.blend and not calm:
+            other = random.randrange(len(self.base.table))
+            whole = self.base(other).placements[0]._replace(place=(0, 0, width, height))
+            veil = whole, random.uniform(0, self.blend)
+        return Plan((height, width), placements, least_visible=0.25, veil=veil)
 
-    def _fill(self, cell: tuple[int, int, int, int], image: int, zoom: float, random: Random) -> Placement:
+    def _fill(self, cell: tuple[int, int, int, int], image: int, calm: bool, random: Random) -> Placement:
         """Along each axis, a random part of the image fills the cell, or all of it lies somewhere inside."""
         sources, places = [], []
+        zoom, stretch = (CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1), 1 if calm else self.stretch
         axes = zip(self.base.table.size(image)[::-1], self.base(image).size[::-1], cell[:2], cell[2:], strict=True)
         for side, fitted, start, end in axes:
-            zoomed = max(1, round(fitted * zoom))
+            zoomed = max(1, round(fitted * zoom * stretch ** random.uniform(-1, 1)))
             shown = min(zoomed, end - start)
             skipped, start = random.uniform(0, zoomed - shown), random.randint(start, end - shown)
             sources.append((skipped * side / zoomed, (skipped + shown) * side / zoomed))

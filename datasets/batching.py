@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 import numpy as np
 
-from .augment import Augment, Plan
-
+Plan = Any  # What a task needs to make one sample. Here only its `size` matters.
 STEPS_GROUPED_TOGETHER = 4
 
 
 @dataclass(frozen=True)
 class StepPlanner:
-    augment: Augment
+    augment: Callable[[int, Random, float], Plan]  # From the image and the run's progress.
     images: int
     step_images: int
     batch_size: int

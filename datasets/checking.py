@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from ..util.console import Progress
 from ..util.errors import UserError, some
 from ..util.structures import Category
-from .draft import UNSPLIT, Draft
+from .draft import OBJECT_FIELDS, UNSPLIT, Draft
 from .images import opened, upright_size
+from .keypoints import boxes_for_bare_points, read_points
 from .table import AnnotationTable
 
 SPLITS = ("train", "val", "test")
@@ -45,9 +47,9 @@ class Dataset:
         return self.splits[name]
 
 
-def check(draft: Draft, description: str) -> Dataset:
+def check(draft: Draft, description: str, keypoints: int = 0) -> Dataset:
     sizes, unreadable = _measure(draft)
-    table, warnings = tabulate(draft, sizes)
+    table, warnings = tabulate(draft, sizes, keypoints)
     splits, notes = _assign_splits(draft)
     stated = draft.sizes()
     disagrees = (stated > 0).all(1) & (stated != sizes).any(1)
@@ -86,16 +88,19 @@ def _measure(draft: Draft) -> tuple[np.ndarray, dict[int, str]]:
     return sizes, unreadable
 
 
-def tabulate(draft: Draft, sizes: np.ndarray) -> tuple[AnnotationTable, list[str]]:
+def tabulate(draft: Draft, sizes: np.ndarray, keypoints: int = 0) -> tuple[AnnotationTable, list[str]]:
     """All splits as one table, with boxes clipped to their images and empty ones dropped."""
-    rows = np.frombuffer(draft.objects).reshape(-1, 8)
-    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    rows = np.frombuffer(draft.objects).reshape(-1, OBJECT_FIELDS)
+    order = np.argsort(rows[:, 0], kind="stable")
+    rows, points = rows[order], read_points(draft, keypoints)[order] if keypoints else None
     owners, labels = rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64)
     limits = np.tile(sizes[owners, ::-1], 2)
     written = rows[:, 2:6] * limits if draft.relative else rows[:, 2:6]
     backwards = (written[:, 2:] < written[:, :2]).any(1)
     written = np.sort(written.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     boxes = written.clip(0, limits)
+    if points is not None and keypoints == 1:
+        written = boxes = boxes_for_bare_points(boxes, points[:, 0], limits)
     extents = boxes[:, 2:] - boxes[:, :2]
     keep = (extents > 0).all(1) & np.isfinite(written).all(1)
     clipped = keep & (np.abs(written - boxes) > ROUNDING_PIXELS).any(1)
@@ -110,7 +115,11 @@ def tabulate(draft: Draft, sizes: np.ndarray) -> tuple[AnnotationTable, list[str
     areas = np.where(rows[:, 7] > 0, rows[:, 7], extents.prod(1))
     paths, numbers = np.array(draft.paths), np.arange(1, len(sizes) + 1)
     table = AnnotationTable(draft.classes, paths, numbers, sizes, offsets, boxes, labels, rows[:, 6] > 0, areas)
-    return table.keep_objects(keep), [" ".join(parts)] if parts else []
+    printed = np.array([draft.numbers.get(row, "") for row in order.tolist()]) if draft.numbers else None
+    outlines = np.fromiter(map(draft.outlines.get, order.tolist()), object) if draft.outlines else None
+    return replace(table, points=points, numbers=printed, outlines=outlines).keep_objects(keep), [
+        " ".join(parts)
+    ] if parts else []
 
 
 def _with_ids(table: AnnotationTable, ids: list[int | str | None]) -> AnnotationTable:
@@ -133,13 +142,16 @@ def _assign_splits(draft: Draft) -> tuple[np.ndarray, list[str]]:
     train = np.flatnonzero(splits == "train")
     if "val" in splits or "val" in draft.missing or len(train) < 2:
         return splits, []
+    chosen = train[held_out([draft.paths[image] for image in train])]
+    splits[chosen] = "val"
+    return splits, [f"The data has no val split, so {len(chosen):,} of {len(train):,} images are held out, by name."]
 
-    def lot(image: int) -> bytes:
-        return hashlib.sha256(os.fsencode(os.path.splitext(os.path.basename(draft.paths[image]))[0])).digest()
 
-    held_out = sorted(train.tolist(), key=lot)[: max(1, round(VAL_SHARE * len(train)))]
-    splits[held_out] = "val"
-    return splits, [f"The data has no val split, so {len(held_out):,} of {len(train):,} images are held out, by name."]
+def held_out(paths: Sequence[str], share: float = VAL_SHARE) -> np.ndarray:
+    """True for a share of the files, at least one. Their names decide, so the choice is the same on every machine."""
+    lots = [hashlib.sha256(os.fsencode(os.path.splitext(os.path.basename(path))[0])).digest() for path in paths]
+    order = sorted(range(len(paths)), key=lots.__getitem__)
+    return np.isin(np.arange(len(paths)), order[: max(1, round(share * len(paths)))])
 
 
 def _size_message(draft: Draft, sizes: np.ndarray, wrong: np.ndarray) -> str:

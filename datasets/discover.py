@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from ..util import distributed
 from ..util.console import say, warn
 from ..util.errors import UserError, some
 from .checking import Dataset, check
@@ -14,8 +15,13 @@ FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "Global Wheat": wheat}
 LABEL_FOLDERS = ("annotations", "labels")
 
 
-def open_dataset(data: str | Path, images: str | Path = "", only: str = "") -> Dataset:
-    """Opens a folder or an annotation file. Splits other than `only`, if that is given, may be left unread."""
+def open_dataset(
+    data: str | Path, images: str | Path = "", only: str = "", keypoints: int = 0, outlines: bool = False
+) -> Dataset:
+    """Opens a folder or an annotation file. Splits other than `only`, if that is given, may be left unread.
+
+    With `keypoints`, each object also has that many points. With `outlines`, COCO's segmentations are kept.
+    """
     path = Path(os.path.abspath(Path(data).expanduser()))
     image_root = Path(os.path.abspath(Path(images).expanduser())) if images else None
     if not path.exists():
@@ -26,7 +32,15 @@ def open_dataset(data: str | Path, images: str | Path = "", only: str = "") -> D
     name, files = _choose(path, listing, data)
     if name == "COCO" and only in ("val", "test"):  # COCO's training file alone takes longer than a small evaluation.
         files = [file for file in files if split_in(listing.relative(file)) == only] or files
-    return check(FORMATS[name].read(files, listing), f"{data} ({name})")
+    draft = coco.read(files, listing, outlines) if name == "COCO" else FORMATS[name].read(files, listing)
+    return check(draft, f"{data} ({name})", keypoints)
+
+
+def load_dataset(data: str, images: str = "", only: str = "", keypoints: int = 0) -> Dataset:
+    """Opens and announces a dataset for a run. One process reads the files, and the others get its arrays."""
+    dataset = distributed.from_main(open_dataset(data, images, only, keypoints) if distributed.is_main() else None)
+    assert dataset is not None
+    return announce(dataset)
 
 
 def announce(dataset: Dataset) -> Dataset:

@@ -10,6 +10,7 @@ from ..util.structures import Category, Size
 from .table import ImageId
 
 UNSPLIT = ""
+OBJECT_FIELDS = 8
 MODEL_LABELLED = "model-labelled"  # In the description of a dataset whose boxes a model drew.
 
 
@@ -25,6 +26,9 @@ class Draft:
     splits: list[str] = field(default_factory=list)
     stated_sizes: list[Size] = field(default_factory=list)  # (0, 0) where the source states none.
     objects: "array[float]" = field(default_factory=lambda: array("d"))  # image, label, xyxy, crowd, area
+    keypoints: dict[int, list[float]] = field(default_factory=dict)  # By object: COCO's x, y and visibility in turn.
+    numbers: dict[int, str] = field(default_factory=dict)  # By object: the text printed on it.
+    outlines: dict[int, object] = field(default_factory=dict)  # By object: COCO's segmentation.
     missing: dict[str, list[str]] = field(default_factory=dict)  # By split: images that are listed but not there.
     warnings: list[str] = field(default_factory=list)
 
@@ -35,9 +39,10 @@ class Draft:
         self.stated_sizes.append(size)
         return len(self.paths) - 1
 
-    def add_object(self, image: int, label: int, xyxy: Sequence[float], crowd: bool = False, area: float = 0) -> None:
+    def add_object(self, image: int, label: int, xyxy: Sequence[float], crowd: bool = False, area: float = 0) -> int:
         x1, y1, x2, y2 = xyxy
         self.objects.extend((image, label, x1, y1, x2, y2, crowd, area))
+        return len(self.objects) // OBJECT_FIELDS - 1
 
     def add_missing(self, name: str, split: str) -> None:
         self.missing.setdefault(split, []).append(name)

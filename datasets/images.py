@@ -71,6 +71,15 @@ def load_pixels(path: Path | str, scale: float = 1.0) -> Tensor:
         return to_pixels(image, scale)
 
 
+def load_square(path: Path | str, side: int, share: float = 1.0, place: tuple[float, float] = (0.5, 0.5)) -> Tensor:
+    """[side, side, 3] bytes: a square of this `share` of the short side, at a `place` from 0 to 1 down and across."""
+    with opened(path) as image:
+        pixels = to_pixels(image, side / (share * min(image.size)))
+    span = max(1, round(share * min(pixels.shape[:2])))
+    top, left = (round(fraction * (length - span)) for fraction, length in zip(place, pixels.shape, strict=False))
+    return resize(pixels[top : top + span, left : left + span], (side, side))
+
+
 def fitted_size(size: Size, short_side: int, max_size: float = math.inf) -> Size:
     """DETR's rule: scale to this short side, or to less if the long side would pass `max_size`."""
     short, long = sorted(size)

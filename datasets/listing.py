@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -41,6 +41,17 @@ def walk(root: Path | str, seen: frozenset[str] = frozenset()) -> Iterator[str]:
 
 def suffix_of(path: str) -> str:
     return path[path.rfind(".") :].lower()
+
+
+def image_files(*paths: str | Path, suffixes: Container[str] = SUFFIXES) -> list[str]:
+    """The files as given, and those with one of the suffixes below each folder. Each comes once."""
+    files = []
+    for path in map(os.path.expanduser, paths):
+        inside = [file for file in walk(path) if suffix_of(file) in suffixes] if os.path.isdir(path) else [path]
+        if not inside:
+            raise UserError(f"There are no images in {path}.")
+        files += inside
+    return list({os.path.abspath(file): file for file in files}.values())
 
 
 def name_key(path: str) -> str:

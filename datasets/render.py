@@ -5,12 +5,12 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from ..util.errors import UserError
-from ..util.structures import Batch, ImageBatch, Instances
+from ..util.structures import Instances
 from .augment import Colour, Placement, Plan
 from .images import load_pixels, resize
+from .keypoints import mirror_order
+from .samples import Sample, Samples
 from .table import AnnotationTable
 
 FILL = (124, 116, 104)  # The colour that normalises to zero, like the world beyond an image's edge.
@@ -29,53 +29,53 @@ def recolour(pixels: Tensor, colour: Colour) -> Tensor:
     return values.add_(offset + 0.5).clamp_(0, 255).byte().view(pixels.shape)
 
 
-class Renderer(Dataset[Batch]):
-    """Indexed by a batch's plans. An image that cannot be decoded is left out, and named in the batch."""
+class Renderer(Samples):
+    """A detector's samples: [h, w, 3] bytes, and the objects in those pixels."""
 
     def __init__(self, table: AnnotationTable, cache_scales: np.ndarray | None = None) -> None:
         """With `cache_scales` [images], each image is decoded once and kept at that share of its size."""
-        self.table, self.cache_scales = table, cache_scales
+        self.table, self.cache_scales, self.mirror_order = table, cache_scales, mirror_order(table)
         self._cache: dict[str, Tensor] = {}
         self._latest: tuple[tuple[str, float], Tensor] | None = None
 
-    def __getitem__(self, plans: list[Plan]) -> Batch:
-        pictures, targets, images, problems = [], [], [], []
-        for plan in plans:
-            try:
-                picture, target = self.render(plan)
-            except UserError as error:
-                problems.append(str(error))
-                continue
-            pictures.append(picture)
-            targets.append(target)
-            images.append(plan.placements[0].image)
-        if not pictures:
-            nothing = Instances(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64))
-            blank = ImageBatch.of([torch.zeros(*FILLER_SIZE, 3, dtype=torch.uint8)])
-            return Batch(blank, [nothing], [], [], filler=True, problems=problems)
-        ids, sizes = self.table.ids[images].tolist(), [self.table.size(image) for image in images]
-        return Batch(ImageBatch.of(pictures), targets, ids, sizes, problems=problems)
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def sample(self, plan: Plan) -> Sample:
+        image = plan.placements[0].image
+        return Sample(*self.render(plan), self.table.ids[image].item(), self.table.size(image))
+
+    def blank(self) -> Sample:
+        nothing = self._instances(
+            np.zeros(0, dtype=np.int64), np.zeros((0, 4)), self._points(np.zeros(0, dtype=np.int64))
+        )
+        return Sample(torch.zeros(*FILLER_SIZE, 3, dtype=torch.uint8), nothing, None, FILLER_SIZE)
 
     def render(self, plan: Plan) -> tuple[Tensor, Instances]:
-        """[h, w, 3] bytes, and the objects in those pixels."""
-        pieces, boxes, labels = zip(*(self._cut(each, plan.least_visible) for each in plan.placements), strict=True)
+        pieces, *objects = zip(*(self._cut(each, plan.least_visible) for each in plan.placements), strict=True)
         canvas = pieces[0]
         if canvas.shape[:2] != plan.size:
             canvas = torch.tensor(FILL * plan.size[1], dtype=torch.uint8).repeat(plan.size[0]).view(*plan.size, 3)
             for piece, placement in zip(pieces, plan.placements, strict=True):
                 x1, y1, x2, y2 = placement.place
                 canvas[y1:y2, x1:x2] = piece
-        return canvas, Instances(
-            torch.from_numpy(np.concatenate(boxes)).float(), torch.from_numpy(np.concatenate(labels))
-        )
+        if plan.veil:
+            placement, strength = plan.veil
+            canvas = canvas.float().lerp_(self._cut(placement, 1)[0].float(), strength).add_(0.5).byte()
+        return canvas, self._instances(*map(np.concatenate, objects))
 
-    def _cut(self, placement: Placement, least_visible: float) -> tuple[Tensor, np.ndarray, np.ndarray]:
-        """The placement's pixels, and its boxes on the canvas with their labels."""
+    def _points(self, rows: np.ndarray) -> np.ndarray:
+        return np.zeros((len(rows), 0, 2)) if self.table.points is None else self.table.points[rows]
+
+    def _instances(self, rows: np.ndarray, boxes: np.ndarray, points: np.ndarray) -> Instances:
+        spots = None if self.table.points is None else torch.from_numpy(points).float()
+        return Instances(torch.from_numpy(boxes).float(), torch.from_numpy(self.table.labels[rows]), points=spots)
+
+    def _cut(self, placement: Placement, least_visible: float) -> tuple[Tensor, np.ndarray, np.ndarray, np.ndarray]:
+        """The placement's pixels; and its objects' rows in the table, with their boxes and points on the canvas."""
         origin, whole_file = self.table.window(placement.image)
-        source, place = (
-            origin + np.reshape(placement.source, (2, 2)),
-            np.reshape(placement.place, (2, 2)),
-        )  # [corner, xy]
+        # Each is [corner, xy].
+        source, place = origin + np.reshape(placement.source, (2, 2)), np.reshape(placement.place, (2, 2))
         extent = place[1] - place[0]
         pixels = self._decode(placement.image, scale=(extent / (source[1] - source[0])).max())
         decoded = np.array(pixels.shape[1::-1])
@@ -89,13 +89,21 @@ class Renderer(Dataset[Batch]):
         if placement.flip:
             pixels = pixels.flip(1)
 
-        boxes, labels = self.table.objects(placement.image)
-        whole = ((origin + boxes.reshape(-1, 2, 2)) * reduction - first) * (extent / (last - first))
+        rows = self.table.rows(placement.image)
+        whole, points = (
+            ((origin + places) * reduction - first) * (extent / (last - first))
+            for places in (self.table.boxes[rows].reshape(-1, 2, 2), self._points(rows))
+        )
         cut = whole.clip(0, extent)
         keep = (cut[:, 1] - cut[:, 0]).prod(1) > least_visible * (whole[:, 1] - whole[:, 0]).prod(1)
+        if points.shape[1] == 1:  # A lone point is in view or it is not.
+            keep = ((points >= 0) & (points <= extent)).all((1, 2))
         if placement.flip:
             cut[:, :, 0] = extent[0] - cut[:, ::-1, 0]
-        return resize(pixels, (int(extent[1]), int(extent[0]))), (cut + place[0]).reshape(-1, 4)[keep], labels[keep]
+            if points.size:
+                points = points[:, self.mirror_order] * [-1, 1] + [extent[0], 0]
+        boxes = (cut + place[0]).reshape(-1, 4)
+        return resize(pixels, (int(extent[1]), int(extent[0]))), rows[keep], boxes[keep], (points + place[0])[keep]
 
     def _decode(self, image: int, scale: float) -> Tensor:
         path = str(self.table.paths[image])

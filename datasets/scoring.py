@@ -8,6 +8,8 @@ import hotcoco
 import numpy as np
 
 from ..util.structures import Category, Instances
+from .evaluator import Found, SetEvaluator
+from .geometry import to_xywh
 from .table import AnnotationTable, ImageId
 
 COCO_MAX_DETS = 100
@@ -15,19 +17,14 @@ METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "A
 IOU_50, IOU_75 = 0, 5  # Places among the thresholds 0.50, 0.55 ... 0.95.
 
 
-class BoxEvaluator:
-    """Scores a model with the given classes, which are matched to the table's by name."""
-
+class BoxEvaluator(SetEvaluator):
     headline = "AP"
 
-    def __init__(self, table: AnnotationTable, classes: Sequence[Category], max_dets: int | None = None) -> None:
-        self.table = table
+    def __init__(
+        self, table: AnnotationTable, classes: Sequence[Category], max_dets: int | None = None, tile: int = 0
+    ) -> None:
+        super().__init__(table, classes, tile)
         self.max_dets = max_dets or COCO_MAX_DETS * max(1, math.ceil(table.counts().max() / COCO_MAX_DETS))
-        self._table_label = np.full(len(classes), -1)
-        theirs, objects = table.labels_in(classes), np.bincount(table.labels, minlength=len(table.classes))
-        for label in np.argsort(objects, kind="stable"):  # Of two classes with one name, the one in use wins.
-            if theirs[label] >= 0:
-                self._table_label[theirs[label]] = label
         # The scorer sees our own numbers, from 1. Images keep the order of their ids, which settles tied scores.
         self._number = np.argsort(np.argsort(table.ids)) + 1
         self._truth = hotcoco.COCO(self.ground_truth())
@@ -49,33 +46,9 @@ class BoxEvaluator:
             ],
         }
 
-    def by_image(self, predictions: Mapping[ImageId, Instances]) -> list[Instances]:
-        return [predictions[image_id] for image_id in self.table.ids.tolist()]
-
-    def flatten(self, predictions: Mapping[ImageId, Instances]) -> tuple[np.ndarray, ...]:
-        """Image indices, the table's labels, xyxy boxes and scores. Classes that the table lacks are left out."""
-        found = self.by_image(predictions)
-        images = np.repeat(np.arange(len(found)), [len(each) for each in found])
-        labels = self._table_label[np.concatenate([each.labels.numpy() for each in found])]
-        boxes = np.concatenate([each.boxes.numpy() for each in found], dtype=np.float64)
-        scores = np.concatenate([np.asarray(each.scores) for each in found], dtype=np.float64)
-        keep = (labels >= 0) & np.isfinite(boxes).all(1) & np.isfinite(scores)
-        return images[keep], labels[keep], boxes[keep], scores[keep]
-
-    def results(self, predictions: Mapping[ImageId, Instances]) -> list[dict[str, Any]]:
-        """COCO's results format, in the user's own ids."""
-        images, labels, boxes, scores = self.flatten(predictions)
-        columns = (self.table.ids[images], labels, to_xywh(boxes), scores)
-        return [
-            {"image_id": image, "category_id": self.table.classes[label].id, "bbox": box, "score": score}
-            for image, label, box, score in zip(*(column.tolist() for column in columns), strict=True)
-        ]
-
-    def curves(
-        self, images: np.ndarray, labels: np.ndarray, boxes: np.ndarray, scores: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def curves(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Precision and scores [IoU, recall, class, area, cap], recall [IoU, class, area, cap]; -1 without objects."""
-        rows = np.column_stack([self._number[images], to_xywh(boxes), scores, labels + 1])
+        rows = np.column_stack([self._number[found.images], to_xywh(found.boxes), found.scores, found.labels + 1])
         scorer = hotcoco.COCOeval(self._truth, self._truth.load_res(rows), "bbox")
         scorer.params.max_dets = [1, 10, self.max_dets]
         scorer.evaluate()
@@ -87,7 +60,7 @@ class BoxEvaluator:
     def score(self, predictions: Mapping[ImageId, Instances]) -> dict[str, Any]:
         """The twelve numbers as fractions, -1 where there is nothing to find; AP for each class; the best threshold."""
         found = self.flatten(predictions)
-        precision, scores, recall = self.curves(*found)
+        precision, scores, recall = self.curves(found)
         overall = precision[..., 0, -1]
         parts = [overall, overall[IOU_50], overall[IOU_75], *(precision[..., area, -1] for area in (1, 2, 3))]
         parts += [*(recall[..., 0, cap] for cap in range(3)), *(recall[..., area, -1] for area in (1, 2, 3))]
@@ -96,11 +69,27 @@ class BoxEvaluator:
         metrics["per_class"] = {self.table.classes[label].name: _mean(overall[..., label]) for label in present}
         f1, threshold = best_f1(overall[IOU_50][:, present], scores[IOU_50, :, :, 0, -1][:, present])
         if threshold:  # Halfway to the next score down keeps the same detections here, with a margin for new images.
-            threshold = (threshold + float(found[-1][found[-1] < threshold].max(initial=0))) / 2
+            threshold = (threshold + float(found.scores[found.scores < threshold].max(initial=0))) / 2
         return metrics | {"F1": f1, "threshold": threshold, "max_dets": self.max_dets}
 
     def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {"coco_eval_bbox": [metrics[name] for name in METRICS]}
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        """The twelve numbers and each class's AP, in percent."""
+
+        def percent(value: float) -> str:
+            return f"{100 * value:6.1f}" if value >= 0 else "     -"
+
+        names = [name.replace("100", str(metrics["max_dets"])) for name in METRICS]
+        lines = [" ".join(f"{name:>6}" for name in names), " ".join(percent(metrics[name]) for name in METRICS)]
+        if metrics["max_dets"] != COCO_MAX_DETS:
+            lines.append(f"Scored with up to {metrics['max_dets']} detections in an image, not COCO's {COCO_MAX_DETS}.")
+        width = max(map(len, metrics["per_class"]), default=0)
+        cells = [f"{percent(value)} {name:<{width}}" for name, value in metrics["per_class"].items()]
+        columns = max(1, 100 // (width + 8))
+        rows = (" ".join(cells[start : start + columns]).rstrip() for start in range(0, len(cells), columns))
+        return "\n".join([*lines, "AP for each class:", *rows])
 
 
 def best_f1(precision: np.ndarray, scores: np.ndarray) -> tuple[float, float | None]:
@@ -116,33 +105,5 @@ def best_f1(precision: np.ndarray, scores: np.ndarray) -> tuple[float, float | N
     return float(means.max()), float(thresholds[means.argmax()])
 
 
-def to_xywh(boxes: np.ndarray) -> np.ndarray:
-    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1)
-
-
-def iou_table(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """[n, m], for xyxy boxes [n, 4] and [m, 4]."""
-    overlap = (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(min=0).prod(-1)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (a, b)]
-    return overlap / np.maximum(areas[0][:, None] + areas[1] - overlap, 1e-12)
-
-
 def _mean(values: np.ndarray) -> float:
     return float(values[values >= 0].mean()) if (values >= 0).any() else -1.0
-
-
-def describe_metrics(metrics: dict[str, Any]) -> str:
-    """The twelve numbers and each class's AP, in percent."""
-
-    def percent(value: float) -> str:
-        return f"{100 * value:6.1f}" if value >= 0 else "     -"
-
-    names = [name.replace("100", str(metrics["max_dets"])) for name in METRICS]
-    lines = [" ".join(f"{name:>6}" for name in names), " ".join(percent(metrics[name]) for name in METRICS)]
-    if metrics["max_dets"] != COCO_MAX_DETS:
-        lines.append(f"Scored with up to {metrics['max_dets']} detections in an image, not COCO's {COCO_MAX_DETS}.")
-    width = max(map(len, metrics["per_class"]), default=0)
-    cells = [f"{percent(value)} {name:<{width}}" for name, value in metrics["per_class"].items()]
-    columns = max(1, 100 // (width + 8))
-    rows = (" ".join(cells[start : start + columns]).rstrip() for start in range(0, len(cells), columns))
-    return "\n".join([*lines, "AP for each class:", *rows])

@@ -15,12 +15,25 @@ LONG_SIDE_RANGE = (160, 1024)
 MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squared.
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
+BLEND_BY_IMAGES = {250: 0.4, 1000: 0}  # Only a model that would learn its images by heart needs them veiled.
+ANCHORS, ANCHOR_ROUNDS = 5, 30
 
 
 def relative_sides(table: AnnotationTable) -> np.ndarray:
     """Each object's side (the root of its box's area) as a share of its image's long side."""
     sides = np.sqrt((table.boxes[:, 2:] - table.boxes[:, :2]).prod(1)) / table.sizes.max(1)[table.owners()]
     return sides[~table.crowd]
+
+
+def fit_anchors(sides: np.ndarray) -> np.ndarray:
+    """[ANCHORS, 2], from boxes' widths and heights [n, 2]: YOLOv2's k-means under IoU, started across the areas."""
+    anchors = sides[np.argsort(sides.prod(1))[((np.arange(ANCHORS) + 0.5) * len(sides) / ANCHORS).astype(int)]]
+    for _ in range(ANCHOR_ROUNDS):
+        overlap = np.minimum(sides[:, None], anchors).prod(2)
+        nearest = (overlap / (sides.prod(1)[:, None] + anchors.prod(1) - overlap)).argmax(1)
+        for anchor in np.unique(nearest):
+            anchors[anchor] = sides[nearest == anchor].mean(0)
+    return anchors
 
 
 def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
@@ -36,8 +49,14 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     if config.max_size is None:
         chosen["max_size"] = image_size
     long_sides = np.minimum(image_size * table.sizes.max(1) / table.sizes.min(1), config.max_size or image_size)
-    if config.anchor_size is None and config.decoder == "box_aware":
-        chosen["anchor_size"] = max(4, round(median * float(np.median(long_sides))))
+    usual_side = max(4, round(median * float(np.median(long_sides))))
+    if config.anchor_size is None and (config.decoder == "box_aware" or config.model == "retinanet"):
+        chosen["anchor_size"] = usual_side
+    if config.point_radius is None and config.element == "point":
+        chosen["point_radius"] = usual_side / 2
+    if config.anchors is None and config.model == "wheatlo":
+        sides = (table.boxes[:, 2:] - table.boxes[:, :2]) * (long_sides / table.sizes.max(1))[table.owners(), None]
+        chosen["anchors"] = ",".join(f"{w:.0f}x{h:.0f}" for w, h in fit_anchors(sides[~table.crowd]).clip(min=1))
     if config.num_queries is None:
         # Room for the most crowded image, and for a usual one zoomed out with a few proposals on each object.
         needed = max(1.25 * table.counts().max(), min(5 * table.counts().mean(), MOST_SPARE_QUERIES))
@@ -45,6 +64,9 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     if config.mosaic is None and config.augment == "mosaic":
         # A mosaic's cells would cut large objects to pieces.
         chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
+    if config.blend is None and config.augment == "mosaic":
+        blend = np.interp(np.log(len(table)), np.log(list(BLEND_BY_IMAGES)), list(BLEND_BY_IMAGES.values()))
+        chosen["blend"] = round(float(blend), 2)
     if config.epochs is None and config.max_minutes is None:
         chosen["epochs"] = int(np.clip(IMAGES_TO_LEARN / len(table), *EPOCH_RANGE))
     return chosen

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ..util.structures import Category, Size
 
 ImageId = int | str
+IMAGE_COLUMNS = ("paths", "ids", "sizes", "windows")
+OBJECT_COLUMNS = ("boxes", "labels", "crowd", "areas", "points", "numbers", "outlines")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class AnnotationTable:
     areas: np.ndarray  # [objects], of the mask where the source gives that, else of the box
     # [images, 4], where the images are tiles of larger files: the tile's x and y, then the file's width and height.
     windows: np.ndarray | None = None
+    points: np.ndarray | None = None  # [objects, P, 2], x and y in upright pixels; NaN where they are not labelled
+    numbers: np.ndarray | None = None  # [objects], the text printed on each, where the source gives that
+    outlines: np.ndarray | None = None  # [objects], COCO's segmentations as Python objects, only if they were asked for
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -39,11 +45,15 @@ class AnnotationTable:
             return np.zeros(2), self.sizes[image, ::-1]
         return self.windows[image, :2], self.windows[image, 2:]
 
+    def rows(self, image: int) -> np.ndarray:
+        """Where one image's objects stand in the columns, crowds left out."""
+        rows = np.arange(*self.offsets[image : image + 2])
+        return rows[~self.crowd[rows]]
+
     def objects(self, image: int) -> tuple[np.ndarray, np.ndarray]:
         """One image's boxes and labels, crowds left out."""
-        rows = slice(*self.offsets[image : image + 2])
-        single = ~self.crowd[rows]
-        return self.boxes[rows][single], self.labels[rows][single]
+        rows = self.rows(image)
+        return self.boxes[rows], self.labels[rows]
 
     def owners(self) -> np.ndarray:
         """[objects], the image that each belongs to."""
@@ -53,16 +63,37 @@ class AnnotationTable:
         """[images], the objects in each, crowds left out."""
         return np.bincount(self.owners()[~self.crowd], minlength=len(self))
 
+    def columns(self, names: Sequence[str], rows: np.ndarray) -> dict[str, Any]:
+        return {name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None}
+
     def keep_objects(self, keep: np.ndarray) -> "AnnotationTable":
         offsets = np.concatenate([[0], np.cumsum(keep)])[self.offsets]
-        boxes, labels, crowd, areas = (column[keep] for column in (self.boxes, self.labels, self.crowd, self.areas))
-        return replace(self, offsets=offsets, boxes=boxes, labels=labels, crowd=crowd, areas=areas)
+        return replace(self, offsets=offsets, **self.columns(OBJECT_COLUMNS, keep))
+
+    def take(self, images: np.ndarray) -> "AnnotationTable":
+        """The images at these indices, which may repeat."""
+        counts = np.diff(self.offsets)[images]
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.repeat(self.offsets[images] - offsets[:-1], counts) + np.arange(offsets[-1])
+        return replace(
+            self, offsets=offsets, **self.columns(IMAGE_COLUMNS, images) | self.columns(OBJECT_COLUMNS, rows)
+        )
 
     def keep_images(self, keep: np.ndarray) -> "AnnotationTable":
-        table = self.keep_objects(keep[self.owners()])
-        offsets = table.offsets[np.append(keep, True)]
-        table = replace(table, paths=self.paths[keep], ids=self.ids[keep], sizes=self.sizes[keep], offsets=offsets)
-        return table if self.windows is None else replace(table, windows=self.windows[keep])
+        return self.take(np.flatnonzero(keep))
+
+    def mixed_with(self, other: "AnnotationTable", share: float) -> "AnnotationTable":
+        """Every image of both tables, the scarcer repeated so that `share` are the other's. The classes are ours."""
+        total = max(len(self) / (1 - share), len(other) / share)
+        ours, theirs = (
+            table.take(np.arange(round(total * part)) % len(table))
+            for table, part in ((self, 1 - share), (other.relabelled(self.classes), share))
+        )
+        names = [name for name in IMAGE_COLUMNS + OBJECT_COLUMNS if getattr(ours, name) is not None]
+        pairs = {name: (getattr(ours, name), getattr(theirs, name)) for name in names}
+        joined = {name: np.concatenate(pair) for name, pair in pairs.items() if pair[1] is not None}
+        offsets = np.concatenate([ours.offsets, ours.offsets[-1] + theirs.offsets[1:]])
+        return replace(ours, offsets=offsets, **dict.fromkeys(names) | joined)  # type: ignore[arg-type]
 
     def labels_in(self, classes: Sequence[Category]) -> np.ndarray:
         """For each of our classes, its index in `classes` by name, or -1. Ids only settle ties between equal names."""

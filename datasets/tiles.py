@@ -1,10 +1,9 @@
 """Large images as overlapping tiles: cutting them for the model, and merging what it finds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +11,9 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ..util.config import Config
-from ..util.structures import Category, Instances, Size
-from .scoring import BoxEvaluator, iou_table
-from .table import AnnotationTable
+from ..util.structures import Instances, Size
+from .geometry import areas, iou_table
+from .table import OBJECT_COLUMNS, AnnotationTable
 
 OVERLAP = 0.25  # At least this share of a tile's side is also in its neighbour.
 EDGE_MARGIN = 0.01  # A box this near an edge, as a share of the tile, is taken to be cut by it.
@@ -44,13 +42,21 @@ def cut_into_tiles(table: AnnotationTable, tile: int) -> AnnotationTable:
         for window in tile_windows(table.size(image), tile):
             cut = (whole - np.tile(window[:2], 2)).clip(0, np.tile(window[2:] - window[:2], 2))
             # Enough of the object, or enough of the tile: a large object is a small share of itself in each.
-            enough = LEAST_VISIBLE * np.minimum(_areas(whole), _areas(window) * LEAST_VISIBLE)
-            keep = np.flatnonzero(_areas(cut) > enough)
+            enough = LEAST_VISIBLE * np.minimum(areas(whole), areas(window) * LEAST_VISIBLE)
+            seen = areas(cut) > enough
+            if table.points is not None and table.points.shape[1] == 1:
+                spots = table.points[first:last, 0]
+                seen = ((spots >= window[:2]) & (spots <= window[2:])).all(1)
+            keep = np.flatnonzero(seen)
             images.append(image)
             windows.append(window)
             rows.append(first + keep)
             boxes.append(cut[keep])
     places, kept = np.array(windows), np.concatenate(rows)
+    objects = table.columns(OBJECT_COLUMNS, kept)
+    objects["boxes"] = np.concatenate(boxes)
+    if table.points is not None:
+        objects["points"] -= np.repeat(places[:, None, :2], list(map(len, rows)), axis=0)
     return replace(
         table,
         paths=table.paths[images],
@@ -58,10 +64,7 @@ def cut_into_tiles(table: AnnotationTable, tile: int) -> AnnotationTable:
         sizes=(places[:, 2:] - places[:, :2])[:, ::-1].copy(),
         windows=np.concatenate([places[:, :2], table.sizes[images, ::-1]], axis=1),
         offsets=np.cumsum([0, *map(len, rows)]),
-        boxes=np.concatenate(boxes),
-        labels=table.labels[kept],
-        crowd=table.crowd[kept],
-        areas=table.areas[kept],
+        **objects,
     )
 
 
@@ -69,7 +72,8 @@ def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
     """Joins each tile's detections, in its own pixels, into the image's, best first.
 
     Two tiles saw one object if their boxes agree inside the area that they share. Each side of the joined box comes
-    from the surest tile whose edge did not cut it there. Boxes from one tile never suppress each other.
+    from the surest tile whose edge did not cut it there, and its points from the surest that saw it whole. Boxes from
+    one tile never suppress each other.
     """
     tiles = np.repeat(np.arange(len(found)), [len(each) for each in found])
     boxes = np.concatenate([each.boxes.numpy() for each in found]) + np.tile(windows[tiles, :2], 2)
@@ -90,6 +94,9 @@ def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
     ]
     merged = np.stack(sides, axis=1).reshape(count, 4)
     result = Instances(torch.from_numpy(merged).float(), torch.from_numpy(labels[best]), torch.from_numpy(scores[best]))
+    if found[0].points is not None:
+        points = np.concatenate([np.asarray(each.points) for each in found])[keep] + windows[tiles, None, :2]
+        result = replace(result, points=torch.from_numpy(points[_first_of_each(objects, -scores, cut.any(1))]).float())
     return result[torch.from_numpy(np.argsort(-scores[best], kind="stable"))]
 
 
@@ -102,7 +109,7 @@ def _same_objects(
     for a, b in np.argwhere(np.triu(iou_table(windows, windows) > 0, k=1)):
         low, high = np.maximum(windows[a, :2], windows[b, :2]), np.minimum(windows[a, 2:], windows[b, 2:])
         shared = [boxes[members[tile]].clip(np.tile(low, 2), np.tile(high, 2)) for tile in (a, b)]
-        visible = [_areas(part) > 0 for part in shared]
+        visible = [areas(part) > 0 for part in shared]
         ours, theirs = members[a][visible[0]], members[b][visible[1]]
         iou = iou_table(shared[0][visible[0]], shared[1][visible[1]])
         fit = (
@@ -118,29 +125,3 @@ def _first_of_each(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     """For each group in order, the index of its member that sorts first. The last key counts most."""
     order = np.lexsort((*keys, groups))
     return order[np.unique(groups[order], return_index=True)[1]]
-
-
-def _areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2:] - boxes[..., :2]).prod(-1)
-
-
-class TiledEvaluator(BoxEvaluator):
-    """Takes predictions by tile number, as `cut_into_tiles` gives them, and scores whole images."""
-
-    def __init__(self, table: AnnotationTable, classes: Sequence[Category], max_dets: int | None, tile: int) -> None:
-        super().__init__(table, classes, max_dets)
-        self.tile = tile
-
-    def by_image(self, predictions: Mapping[Any, Instances]) -> list[Instances]:
-        merged, first = [], 0
-        for image in range(len(self.table)):
-            windows = tile_windows(self.table.size(image), self.tile)
-            merged.append(merge_tiles([predictions[first + i] for i in range(len(windows))], windows))
-            first += len(windows)
-        return merged
-
-
-def build_evaluator(table: AnnotationTable, classes: Sequence[Category], config: Config) -> BoxEvaluator:
-    if config.tile:
-        return TiledEvaluator(table, classes, config.max_dets, config.tile)
-    return BoxEvaluator(table, classes, config.max_dets)

@@ -11,8 +11,9 @@ from ..util.console import Progress
 from ..util.errors import UserError
 from ..util.files import write_json, write_text
 from .draft import MODEL_LABELLED
+from .evaluator import as_keypoints
+from .geometry import to_xywh
 from .images import opened, orientation, upright_rgb
-from .scoring import to_xywh
 from .table import AnnotationTable
 
 MODEL_LABELLED_NOTE = f"These boxes are {MODEL_LABELLED}. Remove this note once a person has checked them."
@@ -61,6 +62,7 @@ def write_coco(splits: Mapping[str, AnnotationTable], folder: Path, keep_ids: bo
         ids = table.ids if keep_ids else np.arange(1, len(table) + 1)
         columns = (ids[table.owners()], table.labels, to_xywh(table.boxes).round(4), table.areas.round(4), table.crowd)
         rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), 1)
+        points = [[]] * len(table.labels) if table.points is None else table.points.round(4).tolist()
         coco = {
             "info": {"description": MODEL_LABELLED_NOTE if model_labelled else ""},
             "licenses": [],
@@ -72,6 +74,8 @@ def write_coco(splits: Mapping[str, AnnotationTable], folder: Path, keep_ids: bo
             "annotations": [
                 {"id": n, "image_id": image, "category_id": table.classes[label].id, "bbox": box, "area": area}
                 | {"iscrowd": int(crowd), "segmentation": []}
+                | as_keypoints(points[n - 1])
+                | ({} if table.numbers is None else {"number": str(table.numbers[n - 1])})
                 for n, (image, label, box, area, crowd) in rows
             ],
         }

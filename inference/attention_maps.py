@@ -12,7 +12,7 @@ from ..datasets.images import fitted_size, resize
 from ..models.box_layer import BoxLayer
 from ..models.kernels import attention_weights
 from ..util.device import autocast
-from .drawing import class_colour, draw_boxes, sheet
+from .drawing import class_colour, draw_objects, sheet
 from .predictor import Detections, Predictor
 
 PANEL_SIDE, COLUMNS = 400, 4
@@ -70,7 +70,7 @@ def draw_attention(predictor: Predictor, found: Detections) -> Image.Image:
         heat = (heat - heat.min()) / (heat.max() - heat.min() + 1e-12)
         coloured = Image.fromarray(colormaps["inferno"](heat.numpy(), bytes=True)[..., :3])
         blend = Image.blend(backdrop, coloured.resize(backdrop.size, Image.Resampling.BILINEAR), 0.65)
-        return draw_boxes(blend, [box], [caption], [colour])
+        return draw_objects(blend, [box], [caption], [colour])
 
     panels = [
         panel(gate, [0, 0, *backdrop.size], f"gate {number}: {gate.min():.2f} to {gate.max():.2f}", (255, 255, 255))

@@ -18,8 +18,10 @@ def build_page(predictor: Predictor) -> Any:
             return None, ""
         count = int((found.scores >= threshold).sum())
         columns = {name: getattr(found, name)[:count] for name in ("boxes", "scores", "labels", "names")}
-        kept = replace(found, **columns)
-        lines = (f"{row['score']:.2f}  {row['name']}  {json.dumps(row['box'])}" for row in kept.to_list())
+        kept = replace(found, points=None if found.points is None else found.points[:count], **columns)
+        lines = (
+            f"{row['score']:.2f}  {row['name']}  {json.dumps(row.get('points', row['box']))}" for row in kept.to_list()
+        )
         return kept.draw(), "\n".join([f"{count} found", *lines])
 
     def detect(path: str | None, threshold: float) -> tuple[Detections | None, Image.Image | None, str]:
@@ -50,9 +52,8 @@ def build_page(predictor: Predictor) -> Any:
     return page
 
 
-def serve(predictor: Predictor, port: int | None) -> None:
+def serve(page: Any, port: int | None) -> None:
     """Blocks until Ctrl-C. Only this machine can reach the page."""
-    page = build_page(predictor)
     # System fonts, because the default theme would fetch its own from the web.
     theme = import_extra("gradio", "demo").themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
     try:

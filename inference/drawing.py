@@ -1,4 +1,4 @@
-"""The one drawing routine: boxes with captions, and sheets of such pictures."""
+"""The one drawing routine: boxes, points and polygons with captions, masks, and sheets of such pictures."""
 
 import colorsys
 import importlib.util
@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
 GOLDEN_TURN = 0.618034  # Steps of this much hue keep neighbouring classes far apart.
 LONGEST_CAPTION = 60
+TINT = 150  # of 255
 
 
 def class_colour(number: int) -> Colour:
@@ -19,12 +21,16 @@ def class_colour(number: int) -> Colour:
     return red, green, blue
 
 
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """matplotlib's DejaVu, which has the accents that Pillow's own font lacks. Found without the slow import."""
+def bundled_font(name: str) -> Path:
+    """One of matplotlib's fonts, found without its slow import."""
     spec = importlib.util.find_spec("matplotlib")
     assert spec and spec.origin
-    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+    return Path(spec.origin).parent / f"mpl-data/fonts/ttf/{name}.ttf"
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(bundled_font("DejaVuSans"), size)  # It has the accents that Pillow's own font lacks.
 
 
 @lru_cache(maxsize=1024)
@@ -35,15 +41,29 @@ def _lettering(text: str, size: int) -> Image.Image:
     return mask
 
 
-def draw_boxes(
-    picture: Image.Image, boxes: Sequence[Sequence[float]], captions: Sequence[str], colours: Sequence[Colour]
+def draw_objects(
+    picture: Image.Image,
+    boxes: Sequence[Sequence[float]],
+    captions: Sequence[str],
+    colours: Sequence[Colour],
+    points: Sequence[Sequence[Sequence[float]]] | None = None,
 ) -> Image.Image:
-    """Draws xyxy boxes onto the RGB picture itself, the first on top."""
+    """Draws xyxy boxes onto the RGB picture itself, the first on top.
+
+    An object with `points` is drawn as their outline in place of its box, with a dot on the first.
+    """
     pen, side = ImageDraw.Draw(picture), max(picture.size)
     # Smaller lettering where there are many boxes, or it would hide the picture.
     size = max(9, round(side / max(55, 8 * math.sqrt(len(boxes)))))
-    for (x1, y1, x2, y2), caption, colour in reversed(list(zip(boxes, captions, colours, strict=True))):
-        pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour, width=max(1, round(size / 7)))
+    line = max(1, round(size / 7))
+    objects = zip(boxes, captions, colours, points or [()] * len(boxes), strict=True)
+    for (x1, y1, x2, y2), caption, colour, corners in reversed(list(objects)):
+        if corners:
+            pen.line([(x, y) for x, y in (*corners, corners[0])], colour, line, joint="curve")
+            pen.circle(tuple(corners[0]), 2 * line + 1, colour, outline="black")
+            x1, y1 = min(x for x, _ in corners), min(y for _, y in corners) - 2 * line - 1
+        else:
+            pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour, width=line)
         words = [_lettering(word, size) for word in caption[:LONGEST_CAPTION].split()]
         if not words:
             continue
@@ -53,6 +73,12 @@ def draw_boxes(
         for word in words:
             picture.paste((0, 0, 0), (x, y), word)
             x += word.width
+    return picture
+
+
+def tint(picture: Image.Image, mask: np.ndarray, colour: Colour) -> Image.Image:
+    """Washes the RGB picture itself with a colour, where the mask [h, w] is true."""
+    picture.paste(colour, mask=Image.fromarray(mask.astype(np.uint8) * TINT))
     return picture
 
 

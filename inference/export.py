@@ -12,43 +12,49 @@ import torch
 from torch import Tensor, nn
 
 from ..datasets.images import resize
-from ..models.detector import Detector
+from ..models.detector import Builder
+from ..models.detr import Detr
 from ..models.weights import restore_model
 from ..util.checkpoint import Checkpoint, save_checkpoint
-from ..util.config import Config, Data, names_in
+from ..util.config import Config, Data
 from ..util.errors import UserError, import_extra
 from ..util.files import replacing
+from ..util.schema import names_in
 from ..util.structures import Category, ImageBatch
 
 TOLERANCE = 1e-3
 TRACED_SHAPE = (2, 200, 264)
 CHECKED_SHAPES = ((1, 256, 320), (3, 161, 97), (2, 96, 243))
-OUTPUTS = ("boxes", "scores", "labels")
+OUTPUTS = ("boxes", "scores", "labels", "points")
 
 
 class Exportable(nn.Module):
-    """RGB bytes [B, H, W, 3] to boxes [B, n, 4] (xyxy, fractions of the image), scores and class ids [B, n]."""
+    """RGB bytes [B, H, W, 3] to boxes [B, n, 4] (xyxy, fractions of the image), scores and class ids [B, n].
+
+    An element with points adds them, as fractions [B, n, P, 2].
+    """
 
     ids: Tensor
 
-    def __init__(self, model: Detector, classes: list[Category]) -> None:
+    def __init__(self, model: Detr, classes: list[Category]) -> None:
         super().__init__()
         self.model = model
         self.register_buffer("ids", torch.tensor([category.id for category in classes]))
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         sizes = torch.stack([torch.full((images.shape[0],), side) for side in images.shape[1:3]], dim=1)
-        boxes, scores, labels = self.model.detections(self.model(ImageBatch(images, sizes, padded=False)))
-        return boxes, scores, self.ids[labels]
+        boxes, scores, labels, *points = self.model.detections(self.model(ImageBatch(images, sizes, padded=False)))
+        return boxes, scores, self.ids[labels], *points
 
 
-def export(checkpoint: Checkpoint, config: Config, path: Path) -> Path:
+def export(build: Builder, checkpoint: Checkpoint, config: Config, path: Path) -> Path:
     if path.suffix == ".safetensors":
         # A file for sharing does not say where its data lay.
         settings = {name: value for name, value in config.stored().items() if name not in names_in(Data)}
+        settings["pretrained"] = Path(config.pretrained).name
         save_checkpoint(replace(checkpoint, config=settings), path)
     elif path.suffix == ".onnx":
-        contents = _to_onnx(checkpoint, config)
+        contents = _to_onnx(build, checkpoint, config)
         with replacing(path) as file:
             file.write(contents)
     else:
@@ -56,9 +62,12 @@ def export(checkpoint: Checkpoint, config: Config, path: Path) -> Path:
     return path
 
 
-def _to_onnx(checkpoint: Checkpoint, config: Config) -> bytes:
+def _to_onnx(build: Builder, checkpoint: Checkpoint, config: Config) -> bytes:
     runtime, _ = import_extra("onnxruntime", "onnx"), import_extra("onnxscript", "onnx")
-    module = Exportable(restore_model(config, checkpoint), checkpoint.classes).eval().requires_grad_(False)
+    model = restore_model(build, config, checkpoint)
+    if not isinstance(model, Detr):
+        raise UserError(f"ONNX export is for WB-DETR and DETR. Export {model.title} as .safetensors.")
+    module = Exportable(model, checkpoint.classes).eval().requires_grad_(False)
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
@@ -68,7 +77,7 @@ def _to_onnx(checkpoint: Checkpoint, config: Config) -> bytes:
                 module,
                 (_test_images(*TRACED_SHAPE),),
                 input_names=["images"],
-                output_names=OUTPUTS,
+                output_names=OUTPUTS[: len(module(_test_images(*TRACED_SHAPE)))],
                 dynamic_shapes=({0: "batch", 1: "height", 2: "width"},),
                 verbose=False,
             )
@@ -103,7 +112,9 @@ def _test_images(batch: int, height: int, width: int) -> Tensor:
 
 def disagreement(expected: list[np.ndarray], got: list[np.ndarray]) -> float:
     """How far the worst expected detection is from its nearest. Near ties may swap, or fall either side of the cut."""
-    ours, theirs = (np.dstack(outputs).astype(np.float64) for outputs in (expected, got))  # [B, n, 6]
+    ours, theirs = (  # [B, n, 6 or more]
+        np.dstack([each.reshape(*each.shape[:2], -1) for each in outputs]).astype(float) for outputs in (expected, got)
+    )
     distances = np.abs(ours[:, :, None] - theirs[:, None]).max(-1).min(-1)
     safely_kept = ours[..., 4] > 1.001 * ours[:, -1:, 4]
     score_gap = np.abs(ours[..., 4] - theirs[..., 4]).max()

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..datasets.scoring import BoxEvaluator, iou_table
+from ..datasets.geometry import iou_table, pair_in_order
+from ..datasets.scoring import BoxEvaluator
 from ..util.structures import Instances
 
 HIT_IOU = 0.5
@@ -31,7 +32,7 @@ def find_mistakes(
 ) -> tuple[np.ndarray, list[ImageMistakes]]:
     """The confusion matrix [truth, detection], whose last row and column are the background, and each image's part."""
     table = evaluator.table
-    images, labels, boxes, scores = evaluator.flatten(predictions)
+    images, labels, boxes, scores, _ = evaluator.flatten(predictions)
     images, labels, boxes = (column[scores >= threshold] for column in (images, labels, boxes))
     confusion = np.zeros((len(table.classes) + 1,) * 2, dtype=np.int64)
     results = []
@@ -51,14 +52,10 @@ def find_mistakes(
 
 def _pair_up(iou: np.ndarray, same_class: np.ndarray) -> np.ndarray:
     """Each detection's object, or -1. Detections choose in order, and those of the right class first."""
-    partner, free = np.full(len(iou), -1), np.ones(iou.shape[1], dtype=bool)
-    for allowed in (same_class, ~same_class):
-        fits = iou * (allowed & (iou >= HIT_IOU))
-        for detection in np.flatnonzero(fits.any(1) & (partner < 0)):
-            if (options := fits[detection] * free).any():
-                partner[detection] = options.argmax()
-                free[partner[detection]] = False
-    return partner
+    fits = iou * (iou >= HIT_IOU)
+    right = pair_in_order(fits * same_class)
+    fits[right >= 0] = fits[:, right[right >= 0]] = 0
+    return np.maximum(right, pair_in_order(fits))
 
 
 def _on_a_crowd(evaluator: BoxEvaluator, image: int, found: np.ndarray, guesses: np.ndarray) -> np.ndarray:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ..datasets.images import fitted_size, resize
 from ..datasets.tiles import merge_tiles, tile_windows
+from ..models.detector import Builder
 from ..models.weights import inference_model
 from ..util.checkpoint import Checkpoint
 from ..util.config import SMALLEST_TILE, Config
 from ..util.device import autocast, explaining_memory, pick_device, pick_dtype
 from ..util.errors import UserError
 from ..util.structures import ImageBatch, Instances, Size
-from .drawing import class_colour, draw_boxes
+from .drawing import class_colour, draw_objects
 from .sources import Source, read_source, source_picture
 
 T = TypeVar("T")
@@ -40,23 +41,29 @@ class Detections:
     names: list[str]
     size: Size  # The image's height and width.
     source: Source = field(repr=False)
+    points: Tensor | None = None  # [n, P, 2], x and y in the same pixels: a point, or a quadrilateral's corners
 
     def __len__(self) -> int:
         return len(self.names)
 
     def draw(self) -> Image.Image:
-        """A copy of the image with the boxes on it."""
+        """A copy of the image with the detections on it."""
         captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores.tolist(), strict=True)]
         colours = [class_colour(label) for label in self.labels.tolist()]
-        return draw_boxes(source_picture(self.source), self.boxes.tolist(), captions, colours)
+        points = None if self.points is None else self.points.tolist()
+        return draw_objects(source_picture(self.source), self.boxes.tolist(), captions, colours, points)
 
     def to_list(self) -> list[dict[str, Any]]:
         """Plain values, ready for JSON."""
         rows = zip(self.boxes.tolist(), self.scores.tolist(), self.labels.tolist(), self.names, strict=True)
-        return [
+        entries = [
             {"name": name, "label": label, "score": round(score, 5), "box": [round(value, 2) for value in box]}
             for box, score, label, name in rows
         ]
+        if self.points is None:
+            return entries
+        points = self.points.double().round(decimals=2).tolist()
+        return [entry | {"points": each} for entry, each in zip(entries, points, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -72,10 +79,10 @@ class Prepared:
 class Predictor:
     """Made by `wbdetr.load` and `wbdetr.train`."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
-        self.config, self.device = config, pick_device(config.device)
+    def __init__(self, checkpoint: Checkpoint, config: Config, build: Builder) -> None:
+        self._build, self.config, self.device = build, config, pick_device(config.device)
         self.dtype = pick_dtype(config.precision, self.device)
-        self.model = inference_model(config, checkpoint, self.device, self.dtype)
+        self.model = inference_model(build, config, checkpoint, self.device, self.dtype)
         self.checkpoint = replace(checkpoint, training=None)
         self.classes, self.metrics = checkpoint.classes, checkpoint.metrics
         self.threshold = checkpoint.threshold
@@ -136,7 +143,7 @@ class Predictor:
         """Writes an .onnx model, or the weights alone as .safetensors."""
         from .export import export
 
-        return export(self.checkpoint, self.config, Path(path))
+        return export(self._build, self.checkpoint, self.config, Path(path))
 
     def prepare(self, source: Source, tile: int | None = None) -> Prepared:
         tile = self._tile(tile)
@@ -190,9 +197,9 @@ class Predictor:
         merged = found[0] if len(found) == 1 else merge_tiles(found, item.windows)
         assert merged.scores is not None
         keep = merged.scores >= threshold
-        labels = merged.labels[keep]
-        names = [self.classes[label].name for label in labels.tolist()]
-        return Detections(merged.boxes[keep], merged.scores[keep], self._ids[labels], names, item.size, item.source)
+        kept, scores = merged[keep], merged.scores[keep]
+        names = [self.classes[label].name for label in kept.labels.tolist()]
+        return Detections(kept.boxes, scores, self._ids[kept.labels], names, item.size, item.source, kept.points)
 
 
 def _is_one_image(value: object) -> bool:

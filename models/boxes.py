@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 TINY = 1e-12
+MAX_LOG_GROWTH = 6.0
 
 
 def to_corners(boxes: Tensor) -> Tensor:
@@ -23,8 +24,14 @@ def box_scale(sizes: Tensor) -> Tensor:
     return torch.cat([sizes.flip(-1)] * 2, dim=-1).float()
 
 
+def move_box(box: Tensor, change: Tensor) -> Tensor:
+    """Shifts centre-and-size boxes [4, ...] in units of their size, and scales them on a log scale."""
+    growth = change[2:].clamp(-MAX_LOG_GROWTH, MAX_LOG_GROWTH).exp()
+    return torch.cat([box[:2] + change[:2] * box[2:], box[2:] * growth])
+
+
 def compare_boxes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The L1 distance, IoU and generalised IoU of centre-and-size boxes [4, ...].
+    """The L1 distance along each axis [2, ...], the IoU and the generalised IoU of centre-and-size boxes [4, ...].
 
     Coordinates come first so that each operation runs along a long, contiguous dimension.
     """
@@ -35,4 +42,4 @@ def compare_boxes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     intersection, hull_area = overlap[0] * overlap[1], hull[0] * hull[1] + TINY
     union = a[2] * a[3] + b[2] * b[3] - intersection + TINY
     iou = intersection / union
-    return (apart + size_gap).sum(0), iou, iou - 1 + union / hull_area
+    return apart + size_gap, iou, iou - 1 + union / hull_area

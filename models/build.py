@@ -1,4 +1,4 @@
-"""Builds a detector from a `Config`. The only file here that reads one."""
+"""Builds WB-DETR, or DETR, from a `Config`."""
 
 from torch import nn
 
@@ -7,8 +7,10 @@ from .attention import Attention, PerformerAttention
 from .box_decoder import BoxAwareDecoder
 from .box_layer import BoxLayer
 from .class_scores import ClassScores, QualityScores, SoftmaxScores
-from .detector import Detector
+from .cuda_graphs import Recordings
+from .detr import Detr
 from .detr_decoder import DecoderLayer, DetrDecoder
+from .elements import Element
 from .encoder import Encoder, EncoderLayer, Stage
 from .lie_t2t import LIET2T
 from .loss import SetLoss
@@ -21,8 +23,7 @@ from .tokeniser import PatchTokeniser
 FALLBACK_QUERIES, FALLBACK_ANCHOR = 100, 32.0
 
 
-def build_model(config: Config, num_classes: int) -> Detector:
-    """A detector with fresh weights, drawn from torch's global generator."""
+def build_detr(config: Config, num_classes: int, element: Element) -> Detr:
     encoder, widths = _resnet_encoder(config) if config.backbone == "resnet50" else _token_encoder(config)
     queries = config.num_queries or FALLBACK_QUERIES
     decoder: nn.Module
@@ -30,21 +31,24 @@ def build_model(config: Config, num_classes: int) -> Detector:
     shape = config.hidden_dim, config.nheads, config.dim_feedforward, config.dropout, config.pre_norm
     depth = range(config.dec_layers)
     if config.decoder == "detr":
-        decoder = DetrDecoder([DecoderLayer(*shape) for _ in depth], config.hidden_dim, queries, num_classes)
+        decoder = DetrDecoder([DecoderLayer(*shape) for _ in depth], config.hidden_dim, queries, num_classes, element)
         scores = SoftmaxScores(config.eos_coef)
     else:
         layers = [BoxLayer(detail_width(widths, config.decoder_levels), *shape) for _ in depth]
         pyramid, anchor = Pyramid(widths, config.decoder_levels), config.anchor_size or FALLBACK_ANCHOR
-        decoder = BoxAwareDecoder(pyramid, layers, config.hidden_dim, queries, num_classes, anchor)
+        decoder = BoxAwareDecoder(pyramid, layers, config.hidden_dim, queries, num_classes, anchor, element)
         scores = QualityScores()
-    matcher = HungarianMatcher(scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
+    matcher = HungarianMatcher(element, scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
     weights = {
         "loss_ce": config.class_loss_coef,
         "loss_bbox": config.bbox_loss_coef,
         "loss_giou": config.giou_loss_coef,
     }
     loss = SetLoss(matcher, weights, every_layer=not config.no_aux_loss)
-    return Detector(encoder, decoder, loss, queries, config.redraw_every, config.seed)
+    title = "DETR-R50" if config.backbone == "resnet50" else f"WB-DETR({config.N}-{config.K})"
+    model = Detr(title, encoder, decoder, loss, queries, config.redraw_every, config.seed)
+    model.recordings = Recordings() if config.cuda_graphs else None
+    return model
 
 
 def _token_encoder(config: Config) -> tuple[Encoder, list[int]]:

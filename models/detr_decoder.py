@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ..util.structures import ImageBatch, TokenGrid
 from .attention import Attention, key_mask
+from .elements import Element
 from .layers import FeedForward, Head, Residual, with_position
 from .predictions import Predictions, RawOutput
 
@@ -40,13 +41,14 @@ class DecoderLayer(nn.Module):
 class DetrDecoder(nn.Module):
     """Learned queries, and one pair of heads that reads every layer."""
 
-    def __init__(self, layers: list[DecoderLayer], width: int, queries: int, classes: int) -> None:
+    def __init__(self, layers: list[DecoderLayer], width: int, queries: int, classes: int, element: Element) -> None:
         super().__init__()
         self.queries = nn.Parameter(torch.randn(queries, width))
         self.layers = nn.ModuleList(layers)
         self.norm = nn.LayerNorm(width)
         self.class_head = Head(width, classes + 1)  # The last logit means "no object".
-        self.box_head = Head(width, width, width, 4)
+        self.box_head = element.head(width, width, width)
+        self.element = element
 
     def forward(self, grids: list[TokenGrid], images: ImageBatch) -> RawOutput:
         grid = grids[-1]
@@ -59,4 +61,5 @@ class DetrDecoder(nn.Module):
             x = layer(x, self.queries, keys, memory, mask)
             states.append(x)
         hidden = self.norm(torch.stack(states))
-        return RawOutput(Predictions(self.class_head(hidden), self.box_head(hidden).sigmoid()), None, images.sizes)
+        shapes = self.element.place(self.box_head(hidden).movedim(-1, 0), images.sizes.flip(1).T[:, None, :, None])
+        return RawOutput(Predictions(self.class_head(hidden), shapes), None, images.sizes)

@@ -1,4 +1,4 @@
-"""DETR's set loss: match predictions to objects, then penalise their classes and boxes."""
+"""DETR's set loss: match predictions to objects, then penalise their classes and shapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..util.seam import Losses
 from ..util.structures import Instances
-from .boxes import compare_boxes
 from .matcher import HungarianMatcher, Objects
 from .predictions import Predictions, RawOutput
 
@@ -24,17 +23,17 @@ class SetLoss:
     def __call__(self, raw: RawOutput, targets: Sequence[Instances], images: float, objects: float) -> Losses:
         layers = raw.layers
         if not self.every_layer:
-            layers = Predictions(layers.logits[-1:], layers.boxes[-1:], layers.valid)
+            layers = Predictions(layers.logits[-1:], layers.shapes[:, -1:], layers.valid)
         # DETR's log numbers the earlier layers and leaves the last one bare.
         groups = [(layers, [*(f"_{layer}" for layer in range(len(layers.logits) - 1)), ""])]
         if raw.proposals is not None:
             groups.append((raw.proposals, ["_dense"]))
-        packed = Objects.pack(targets, raw.sizes)
+        packed = Objects.pack(targets, raw.sizes, self.matcher.element)
         matches = self.matcher([group for group, _ in groups], packed)
 
         losses = Losses()
         for (group, suffixes), match in zip(groups, matches, strict=True):
-            for name, values in self._terms(group, match, packed, images, objects * group.matches_per_object).items():
+            for name, values in self._terms(group, match, packed, images, objects).items():
                 weighted = (self.weights[name] * values).unbind()
                 losses.update({name + suffix: value for suffix, value in zip(suffixes, weighted, strict=True)})
                 for suffix, value in zip(suffixes, values.detach().unbind(), strict=True):
@@ -48,14 +47,15 @@ class SetLoss:
         """Each unweighted term, [L]."""
         layer, query, target = match
         matched = (layer, packed.images[target], query)
-        l1, iou, giou = compare_boxes(group.boxes[matched].T, packed.boxes[target].T)
+        found = group.shapes[:, *matched]
+        fit = self.matcher.element.compare(found, packed.shapes[:, target], packed.frames[:, target])
         share = (layer == torch.arange(len(group.logits), device=layer.device)[:, None]) / max(count, 1)
         return {
             "loss_ce": self.matcher.scores.loss(
-                group.logits, matched, packed.labels[target], iou.detach(), images, count
+                group.logits, matched, packed.labels[target], fit.quality.detach(), images, count
             ),
-            "loss_bbox": (share * l1).sum(1),
-            "loss_giou": (share * (1 - giou)).sum(1),
+            "loss_bbox": (share * fit.distance).sum(1),
+            "loss_giou": (share * fit.mismatch).sum(1),
         }
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Pixels travel as bytes, and become numbers here, on the device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,10 +16,10 @@ class Normalise(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, mean: Sequence[float] = MEAN, std: Sequence[float] = STD) -> None:
         super().__init__()
-        self.register_buffer("scale", 1 / (255 * torch.tensor(STD)), persistent=False)
-        self.register_buffer("shift", -torch.tensor(MEAN) / torch.tensor(STD), persistent=False)
+        self.register_buffer("scale", 1 / (255 * torch.tensor(std)), persistent=False)
+        self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std), persistent=False)
 
     def forward(self, images: ImageBatch) -> ImageBatch:
         """In fp32, with zeros on the padding: just what lies beyond the edge of an image that is alone."""

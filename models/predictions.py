@@ -12,9 +12,8 @@ class Predictions:
     """Sets of Q candidate objects, one set for each of L layers."""
 
     logits: Tensor  # [L, B, Q, classes], fp32
-    boxes: Tensor  # [L, B, Q, 4], centre x, centre y, width, height, as fractions of each image's own size
+    shapes: Tensor  # [element's size, L, B, Q], in input pixels
     valid: Tensor | None = None  # [B, Q], false where a candidate stands on padding
-    matches_per_object: int = 1
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "main.py"))
 import torch  # noqa: E402
 
 from wbdetr.commands.dispatch import main  # noqa: E402
-from wbdetr.models.detector import Detector  # noqa: E402
+from wbdetr.models.detr import Detr  # noqa: E402
 
 FAULT, _, STEP = os.environ["FAULT"].partition(":")
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-begin_step, loss, decode = Detector.begin_step, Detector.loss, Detector.decode
+begin_step, loss, decode = Detr.begin_step, Detr.loss, Detr.decode
 
 
-def faulty_begin_step(model, step):
-    begin_step(model, step)
+def faulty_begin_step(model, step, progress):
+    begin_step(model, step, progress)
     model.step = step
     if not IS_LAST or str(step) != STEP:
         return
@@ -52,5 +52,5 @@ def faulty_decode(model, *arguments):
 
 
 if __name__ == "__main__":
-    Detector.begin_step, Detector.loss, Detector.decode = faulty_begin_step, faulty_loss, faulty_decode
+    Detr.begin_step, Detr.loss, Detr.decode = faulty_begin_step, faulty_loss, faulty_decode
     raise SystemExit(main())

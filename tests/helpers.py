@@ -20,6 +20,8 @@ from wbdetr.util.structures import Instances  # noqa: E402
 TINY = ROOT / "tests/tiny.yaml"
 REAL_DATA = Path(os.environ.get("WBDETR_TEST_DATA", ROOT.parent / "shared/data"))
 BOX_AWARE = {"decoder": "box_aware", "decoder_levels": 2}
+RETINANET = {"model": "retinanet", "resnet_depth": 18, "hidden_dim": 16, "anchor_size": 24}
+WHEATLO = {"model": "wheatlo", "darknet_width": 2}
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -35,7 +37,7 @@ def tiny_config(**settings):
 
 def tiny_model(classes=3, **settings):
     torch.manual_seed(0)
-    return build_model(tiny_config(**settings), classes)
+    return build_model(tiny_config(**settings), 1 if settings.get("model") == "wheatlo" else classes)
 
 
 def shaken(model, size=0.02):
@@ -52,7 +54,9 @@ def noise(height, width, seed=0):
 
 def objects(count, height=40, width=40, classes=3):
     corners = torch.rand(count, 2, 2).sort(dim=1).values * torch.tensor([width - 2, height - 2])
-    return Instances(corners.flatten(1) + torch.tensor([0, 0, 2, 2]), torch.randint(classes, (count,)))
+    boxes = corners.flatten(1) + torch.tensor([0, 0, 2, 2])
+    points = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].view(count, 4, 2)  # A point element reads the first.
+    return Instances(boxes, torch.randint(classes, (count,)), points=points)
 
 
 def flags(**settings):

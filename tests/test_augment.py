@@ -12,9 +12,9 @@ from wbdetr import Config
 from wbdetr.datasets.augment import Colour
 from wbdetr.datasets.batching import StepPlanner, evaluation_batches
 from wbdetr.datasets.checking import check
+from wbdetr.datasets.detection import build_augment
 from wbdetr.datasets.draft import Draft
 from wbdetr.datasets.images import resize
-from wbdetr.datasets.loaders import build_augment
 from wbdetr.datasets.render import Renderer, recolour
 from wbdetr.datasets.statistics import choose_settings
 from wbdetr.datasets.tiles import cut_into_tiles

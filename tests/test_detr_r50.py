@@ -37,9 +37,9 @@ def test_logits_boxes_matching_and_loss_equal_transformers(detr):
         raw = detr.model(images)
         expected = theirs(detr.model.normalise(images).pixels.permute(0, 3, 1, 2), labels=labels)
     torch.testing.assert_close(raw.layers.logits[-1], expected.logits, atol=1e-4, rtol=0)
-    torch.testing.assert_close(raw.layers.boxes[-1], expected.pred_boxes, atol=1e-4, rtol=0)
+    torch.testing.assert_close(raw.layers.shapes[:, -1].movedim(0, -1) / scale, expected.pred_boxes, atol=1e-4, rtol=0)
 
-    raw.layers.logits[-1], raw.layers.boxes[-1] = expected.logits, expected.pred_boxes
+    raw.layers.logits[-1], raw.layers.shapes[:, -1] = expected.logits, (expected.pred_boxes * scale).movedim(-1, 0)
     losses = detr.model.loss(raw, targets)
     for name in ("loss_ce", "loss_bbox", "loss_giou"):
         torch.testing.assert_close(losses.notes[f"{name}_unscaled"], expected.loss_dict[name], atol=1e-5, rtol=1e-5)

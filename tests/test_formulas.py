@@ -129,7 +129,7 @@ def test_the_fast_cpu_paths_together_give_what_the_plain_ones_do(settings, monke
     def results():
         gradients = torch.autograd.grad(sum(model.loss(model(images), targets).values()), model.parameters())
         with torch.no_grad():
-            return model(images).layers.boxes, gradients
+            return model(images).layers.shapes / 100, gradients
 
     monkeypatch.setattr(kernels, "PIECE_ELEMENTS", 3000)
     fast = results()
@@ -151,14 +151,17 @@ def test_a_compiled_model_agrees_and_does_not_recompile_for_new_sizes(monkeypatc
     for height, width in ((70, 90), (101, 75), (55, 131), (150, 99), (83, 200)):
         images = ImageBatch.of([noise(height, width), noise(40, 50), noise(45, 50)])
         with torch.no_grad():
-            torch.testing.assert_close(compiled(images).layers.boxes, plain(images).layers.boxes, atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                compiled(images).layers.shapes / 100, plain(images).layers.shapes / 100, atol=1e-4, rtol=0
+            )
         counts.append(len(graphs))
     assert 0 < counts[1] == counts[-1]
 
 
 def test_box_overlaps_match_torchvision():
     a, b = objects(30).boxes, objects(20).boxes
-    l1, iou, giou = compare_boxes(to_centred(a).T[:, :, None], to_centred(b).T[:, None])
+    gaps, iou, giou = compare_boxes(to_centred(a).T[:, :, None], to_centred(b).T[:, None])
+    l1 = gaps.sum(0)
     torch.testing.assert_close(l1, torch.cdist(to_centred(a), to_centred(b), p=1))
     torch.testing.assert_close(iou, box_iou(a, b))
     torch.testing.assert_close(giou, generalized_box_iou(a, b))

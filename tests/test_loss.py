@@ -7,6 +7,7 @@ from helpers import BOX_AWARE, noise, objects, shaken, tiny_model
 from torchvision.ops import box_convert, generalized_box_iou
 
 from wbdetr.models.class_scores import SoftmaxScores
+from wbdetr.models.elements import Box
 from wbdetr.models.matcher import FORBIDDEN, HungarianMatcher, Objects, assign
 from wbdetr.models.predictions import Predictions
 from wbdetr.util.structures import ImageBatch
@@ -15,14 +16,15 @@ from wbdetr.util.structures import ImageBatch
 @pytest.mark.parametrize("seed", range(5))
 def test_the_matcher_finds_what_brute_force_finds(seed):
     torch.manual_seed(seed)
-    predictions = Predictions(torch.randn(2, 3, 6, 4), torch.rand(2, 3, 6, 4))
+    fractions = torch.rand(2, 3, 6, 4)
+    predictions = Predictions(torch.randn(2, 3, 6, 4), (fractions * torch.tensor([60, 40, 60, 40])).movedim(-1, 0))
     targets = [objects(count, 40, 60) for count in (4, 0, 2)]
-    packed = Objects.pack(targets, torch.tensor([[40, 60]] * 3))
-    (match,) = HungarianMatcher(SoftmaxScores(0.1), 1, 5, 2)([predictions], packed)
+    packed = Objects.pack(targets, torch.tensor([[40, 60]] * 3), Box())
+    (match,) = HungarianMatcher(Box(), SoftmaxScores(0.1), 1, 5, 2)([predictions], packed)
     expected = []
     for layer in range(2):
         for image, target in enumerate(targets):
-            boxes, truth = predictions.boxes[layer, image], target.boxes / torch.tensor([60, 40, 60, 40])
+            boxes, truth = fractions[layer, image], target.boxes / torch.tensor([60, 40, 60, 40])
             cost = (
                 -predictions.logits[layer, image].softmax(-1)[:, target.labels]
                 + 5 * torch.cdist(boxes, box_convert(truth, "xyxy", "cxcywh"), p=1)
@@ -35,10 +37,9 @@ def test_the_matcher_finds_what_brute_force_finds(seed):
     assert match.tolist() == [[0] * 6 + [1] * 6, expected, [*range(6)] * 2]
 
 
-def test_an_object_takes_several_proposals_but_never_padding():
-    costs = np.array([[[1, 2, 3, 9, 9, FORBIDDEN], [9, 9, 9, 1, 2, FORBIDDEN]]])
-    _, queries, targets = assign(costs, [2], matches_per_object=3).tolist()
-    assert sorted(zip(targets, queries, strict=True)) == [(0, 0), (0, 1), (0, 2), (1, 3), (1, 4)]
+def test_an_object_never_takes_padding():
+    costs = np.array([[[1, 2, FORBIDDEN], [9, 1, FORBIDDEN], [20, 20, FORBIDDEN]]])
+    assert assign(costs, [3]).tolist() == [[0, 0], [0, 1], [0, 1]]
 
 
 @pytest.mark.parametrize("settings", [{}, BOX_AWARE], ids=["detr", "box_aware"])

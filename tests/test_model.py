@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from helpers import BOX_AWARE, noise, objects, shaken, tiny_model
+from helpers import BOX_AWARE, RETINANET, WHEATLO, noise, objects, shaken, tiny_model
 
 from wbdetr import Config, build_model
 from wbdetr.models.attention import PerformerAttention
@@ -27,6 +27,14 @@ VARIANTS = {
     "box_aware_spare_queries": BOX_AWARE | {"num_queries": 200, "K": 0, "position_embedding": "learned"},
     "box_aware_other_unfold": BOX_AWARE | {"N": 2, "patch_step": 4, "unfold_padding": 0, "position_embedding": "local"},
     "quick": read_settings("quick") | {"num_queries": 20},
+    "points": {"element": "point"},
+    "quads": {"element": "quad"},
+    "box_aware_points": BOX_AWARE | {"element": "point"},
+    "box_aware_quads": BOX_AWARE | {"element": "quad"},
+    "retinanet": RETINANET,
+    "wheatlo": WHEATLO,
+    "wheatlo_coarse": WHEATLO | {"out_stride": 32},
+    "wheatlo_fine": WHEATLO | {"out_stride": 8},
 }
 variants = pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 
@@ -43,7 +51,7 @@ def test_shapes(n, k, patch, step):
     assert grid.tokens.shape == (2, -(-70 // stride), -(-101 // stride), 32)
     assert grid.sizes[1].tolist() == [-(-33 // stride), 64 // stride]
     raw = model(images)
-    assert (raw.layers.logits.shape, raw.layers.boxes.shape) == ((2, 2, 10, 4), (2, 2, 10, 4))
+    assert (raw.layers.logits.shape, raw.layers.shapes.shape) == ((2, 2, 10, 4), (4, 2, 2, 10))
 
 
 @variants
@@ -82,7 +90,7 @@ def test_bf16_trains_with_boxes_and_losses_in_fp32(settings):
         raw = model(ImageBatch.of([noise(40, 56), noise(48, 40)]))
         losses = model.loss(raw, [objects(3), objects(1)])
     sum(losses.values()).backward()
-    assert {raw.layers.boxes.dtype, raw.layers.logits.dtype, *(loss.dtype for loss in losses.values())} == {
+    assert {raw.layers.shapes.dtype, raw.layers.logits.dtype, *(loss.dtype for loss in losses.values())} == {
         torch.float32
     }
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

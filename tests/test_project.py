@@ -11,9 +11,11 @@ from dataclasses import fields
 
 from helpers import ONE_THREAD, ROOT, TINY, flags
 
-from wbdetr.util.config import SECTIONS, choices_of
+from wbdetr.util.config import SECTIONS
+from wbdetr.util.schema import choices_of
 
-LAYERS = {"util": 0, "models": 1, "datasets": 1, "engine": 2, "inference": 2, "workflows": 3, "commands": 4}
+LAYERS = {"util": 0, "models": 1, "datasets": 1, "engine": 2, "inference": 2, "runner": 3}
+LAYERS |= {"projects": 4, "workflows": 5, "commands": 6}
 
 
 def test_imports_run_one_way():

@@ -9,8 +9,8 @@ from pycocotools.cocoeval import COCOeval
 
 from wbdetr.datasets.checking import tabulate
 from wbdetr.datasets.draft import Draft
-from wbdetr.datasets.scoring import METRICS, BoxEvaluator, describe_metrics
-from wbdetr.datasets.tiles import TiledEvaluator, cut_into_tiles, merge_tiles, tile_windows
+from wbdetr.datasets.scoring import METRICS, BoxEvaluator
+from wbdetr.datasets.tiles import cut_into_tiles, merge_tiles, tile_windows
 from wbdetr.inference.mistakes import find_mistakes
 from wbdetr.util.structures import Category, Instances
 
@@ -114,7 +114,9 @@ def test_the_cap_on_detections_rises_with_the_data():
     truth, _ = generated(0, most=900)
     detections = [row | {"score": 0.9} for row in truth["annotations"] if not row["iscrowd"]]
     metrics = score(truth, detections)
-    assert metrics["AP"] == pytest.approx(1) and f"up to {metrics['max_dets']} detections" in describe_metrics(metrics)
+    assert metrics["AP"] == pytest.approx(1) and f"up to {metrics['max_dets']} detections" in BoxEvaluator.describe(
+        None, metrics
+    )
     assert score(truth, detections, max_dets=100)["AP"] < 0.9
 
 
@@ -179,4 +181,4 @@ def test_perfect_tiles_merge_into_the_truth(seed):
         )
     assert sorted(merge_tiles(found, windows).boxes.tolist()) == sorted(table.boxes.tolist())
     assert len(cut_into_tiles(table, 256)) == len(windows)
-    assert TiledEvaluator(table, table.classes, None, 256).score(dict(enumerate(found)))["AP"] == pytest.approx(1)
+    assert BoxEvaluator(table, table.classes, None, 256).score(dict(enumerate(found)))["AP"] == pytest.approx(1)

@@ -12,13 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .config import SETTINGS
+from .config import Config
 from .errors import UserError, some
 from .files import replacing
+from .run_config import RunConfig
+from .schema import names_in
 from .structures import Category
 
 FORMAT = "wbdetr"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNVALIDATED_THRESHOLD = 0.7
 
 
@@ -30,6 +32,7 @@ class Checkpoint:
     chosen: list[str] = field(default_factory=list)  # The settings that were worked out from the data.
     metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
     training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
+    kind: str = Config.KIND
 
     @property
     def threshold(self) -> float:
@@ -52,7 +55,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
             file.write(buffer.getbuffer())
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
+def load_checkpoint(path: Path, schema: type[RunConfig] = Config) -> Checkpoint:
+    """Opens a checkpoint of the kind that runs with these settings make, in any released format."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
     try:
@@ -68,7 +72,11 @@ def load_checkpoint(path: Path) -> Checkpoint:
         raise UserError(f"{path} is not a WB-DETR checkpoint. For DETR's own weights, use facebook/detr-resnet-50.")
     if (version := contents.pop("format_version")) > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}. Upgrade wbdetr.")
-    if unknown := sorted(contents["config"].keys() - SETTINGS.keys()):
+    if version == 1:  # It knew one kind of model.
+        contents |= {"kind": Config.KIND, "config": {"model": "detr", "element": "box", **contents["config"]}}
+    if contents["kind"] != schema.KIND:
+        raise UserError(f"{path} holds a {contents['kind']}, and this needs a {schema.KIND}.")
+    if unknown := sorted(contents["config"].keys() - names_in(schema)):
         raise UserError(f"{path} comes from a newer release, with the settings {some(unknown)}. Upgrade wbdetr.")
     return Checkpoint(**contents | {"classes": [Category(*pair) for pair in contents["classes"]]})
 

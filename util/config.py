@@ -1,34 +1,28 @@
-"""Every setting, with its type, default and meaning. Flags, YAML keys and `--help` all derive from here.
+"""Every setting of a detector, with its type, default and meaning."""
 
-`None`, written `auto`, means that the value is worked out from other settings or from the data.
-"""
+import re
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
-import math
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from .errors import UserError
+from .run_config import Launch, Recipe, RunConfig
+from .schema import setting, settings_of
 
-from .errors import UserError, suggestion
-
-T = TypeVar("T")
 SMALLEST_TILE = 32
-TRUTH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-
-
-def setting(default: T, help: str, low: float = 0, high: float = math.inf) -> T:
-    """Declares a setting. A number must lie between `low` and `high`, inclusive."""
-    return field(default=default, metadata={"help": help, "range": (low, high)})
 
 
 @dataclass(frozen=True)
 class Architecture:
     """Model. A checkpoint always keeps its own."""
 
+    model: str = setting("detr", "detr (WB-DETR, or DETR itself by backbone), retinanet, wheatlo, or a plugin's")
+    element: str = setting("box", "what is found: box, point, quad, or a plugin's")
     backbone: Literal["lie_t2t", "t2t", "resnet50"] = setting("lie_t2t", "encoder: t2t is LIE-T2T without the gate")
     N: int = setting(2, "encoder layers that end in LIE-T2T")
     K: int = setting(8, "encoder layers without it")
     patch_size: int = setting(16, "side of a patch, in pixels", low=1)
     patch_step: int = setting(8, "pixels from one patch to the next", low=1)
-    hidden_dim: int = setting(256, "width of the K layers and the decoder", low=1)
+    hidden_dim: int = setting(256, "width of the K layers and the decoder, or of RetinaNet's pyramid", low=1)
     token_dim: int | None = setting(None, "width of the N layers; auto is hidden_dim", low=1)
     token_growth: float = setting(1.0, "the N layers widen by this factor as the grid shrinks, up to hidden_dim", low=1)
     nheads: int = setting(8, "attention heads at hidden_dim; narrower layers keep the head width", low=1)
@@ -52,7 +46,13 @@ class Architecture:
     dim_feedforward: int = setting(2048, "FFN width in the decoder, and in resnet50's encoder", low=1)
     num_queries: int | None = setting(100, "most objects found in an image; raised if the data holds more", low=1)
     decoder_levels: int = setting(1, "box_aware: how many of the encoder's last grids propose boxes", low=1)
-    anchor_size: float | None = setting(None, "box_aware: side of the box that proposals start from, in pixels", low=1)
+    anchor_size: float | None = setting(None, "box_aware and retinanet: a usual object's side, in input pixels", low=1)
+    point_radius: float | None = setting(None, "element point: how far its object reaches, in input pixels", low=1)
+    resnet_depth: Literal["18", "50"] = setting("50", "retinanet: its ResNet")
+    anchors: str | None = setting(
+        None, "wheatlo: widths and heights in input pixels, as in 21x24,36x31; auto fits five"
+    )
+    darknet_width: int = setting(32, "wheatlo: channels of Darknet-53's first layer", low=1)
 
 
 @dataclass(frozen=True)
@@ -70,34 +70,36 @@ class Data:
 
     coco_path: str = setting("data/coco", "dataset folder or annotation file")
     images: str = setting("", "folder of the images, when they lie elsewhere")
+    classes: str = setting("", "use only these classes: their names, with commas between")
+    mix: str = setting("", "a second dataset, such as generated images, to mix into the training split")
+    mix_share: float = setting(0.5, "share of the training images that come from it", low=0.01, high=0.99)
     dataset_file: Literal["coco"] = setting("coco", "DETR's flag; the format is recognised from the folder")
     max_dets: int | None = setting(None, "detections scored in an image; auto is 100, or more for crowded data", low=11)
+    match_distance: float | None = setting(
+        None, "element point: pixels of the original image within which it is found; auto is half its box", low=0.01
+    )
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Training."""
+class Learning:
+    """Augmentation and losses."""
 
-    epochs: int | None = setting(500, "passes over the data; auto suits the data's size or fills max_minutes", low=1)
-    max_minutes: float | None = setting(None, "fit the whole schedule into this many minutes", low=0.001)
-    batch_size: int = setting(4, "images that a process holds at once", low=1)
-    effective_batch: int = setting(32, "accumulate gradients up to this many images, over all processes", low=1)
-    optimizer: Literal["adamw", "muon"] = setting("adamw", "muon updates the hidden matrices, and AdamW the rest")
-    lr: float = setting(1e-4, "peak learning rate")
-    lr_backbone: float = setting(1e-5, "the same for resnet50; 0 freezes it")
-    weight_decay: float = setting(1e-3, "decoupled weight decay; with muon, on its matrices only")
-    clip_max_norm: float = setting(0.1, "limit on the gradient's norm; 0 for none")
-    schedule: Literal["step", "cosine", "linear"] = setting("step", "how the rate falls")
-    lr_drop: int = setting(400, "step schedule: cut the rate tenfold every this many epochs", low=1)
-    warmup_steps: int = setting(0, "steps over which the rate rises from zero")
+    pretrained: str = setting("", "a CNN's first weights: imagenet, a hub name or a file; none for random ones")
+    lr_backbone: float = setting(1e-5, "peak learning rate of DETR's ResNet or a pretrained CNN; 0 freezes it")
     dropout: float = setting(0.1, "dropout in attention, FFNs and residuals", high=0.99)
     redraw_every: int = setting(1000, "steps between draws of the Performer's features; 0 for never")
     augment: Literal["detr", "mosaic", "none"] = setting("detr", "DETR's flips, scales and crops, or zoomed mosaics")
+    augment_chance: float = setting(1.0, "share of images that are augmented at all", high=1)
     mosaic: float | None = setting(None, "augment mosaic: share of samples made of four images", high=1)
+    stretch: float = setting(1.0, "augment mosaic: each side of an image grows or shrinks by up to this factor", low=1)
+    blend: float | None = setting(0.0, "augment mosaic: another image shows through, up to this strength", high=0.5)
     hflip: float = setting(0.5, "share of images mirrored; 0 where left and right matter", high=1)
     jitter: float = setting(0.4, "range of brightness, contrast and saturation jitter", high=1)
     jitter_hue: float = setting(0.1, "range of hue jitter, in turns", high=0.5)
     jitter_chance: float = setting(0.5, "share of images whose colours are jittered", high=1)
+    first_stage: float = setting(0.0, "share of the run that is a gentler first stage, as in Wheatlo", high=1)
+    first_stage_images: int = setting(1000, "that stage trains on the first this many images", low=1)
+    first_stage_augment: float = setting(0.5, "its augment_chance", high=1)
     no_aux_loss: bool = setting(False, "apply the loss after the last decoder layer only")
     set_cost_class: float = setting(1.0, "weight of the class in matching")
     set_cost_bbox: float = setting(5.0, "weight of the L1 box distance in matching")
@@ -105,42 +107,35 @@ class Recipe:
     class_loss_coef: float = setting(1.0, "weight of the class loss")
     bbox_loss_coef: float = setting(5.0, "weight of the L1 box loss")
     giou_loss_coef: float = setting(2.0, "weight of the GIoU loss")
-    eos_coef: float = setting(0.1, "weight of the no-object class in DETR's decoder", low=1e-6)
-    eval_every: int | None = setting(1, "epochs between evaluations; auto is ten times in a run", low=1)
-    patience: int = setting(0, "stop after this many evaluations without a new best; 0 for never")
-    save_minutes: float = setting(10.0, "minutes between checkpoints inside an epoch")
+    eos_coef: float = setting(0.1, "weight of no-object, in DETR's decoder and Wheatlo's second stage", low=1e-6)
     grad_checkpoint: bool = setting(False, "recompute the encoder in the backward pass, to save memory")
-    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 where the hardware has it natively")
-    seed: int = setting(42, "seeds the weights, the order of the data, augmentation and dropout", high=2**32 - 1)
 
 
 @dataclass(frozen=True)
-class Launch:
+class DetectorLaunch(Launch):
     """This launch only. Never stored in a checkpoint."""
 
-    output_dir: str = setting("", "where to save; by default a new folder under runs/")
-    resume: str = setting("", "checkpoint to continue or evaluate; auto continues the run in output_dir, if any")
     weights: str = setting("", "start a new run from this checkpoint, or from facebook/detr-resnet-50")
     eval: bool = setting(False, "score the checkpoint and stop")
     split: Literal["train", "val", "test"] = setting("val", "the split that --eval scores")
-    start_epoch: int = setting(0, "epoch of the schedule at which a new run starts")
-    device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first of them that is present")
-    num_workers: int | None = setting(None, "loader processes; auto is none on a CPU and up to 8 on a GPU")
     compile: bool = setting(False, "compile the encoder with torch.compile")
-    profile: bool = setting(False, "print where a step's time goes, and write trace.json")
-    tensorboard: bool = setting(False, "also log to TensorBoard, in the run's folder")
-    world_size: int | None = setting(None, "number of processes; the launcher sets it", low=1)
-    dist_url: str = setting("env://", "where the processes meet")
+    cuda_graphs: bool = setting(False, "record a training pass once for each padded size, and replay it")
+    plugin: str = setting("", "a Python file of yours that defines MODELS or ELEMENTS; a flag only, because it is run")
 
 
 @dataclass(frozen=True)
-class Config(Launch, Recipe, Data, InputSize, Architecture):
-    """All settings, checked. Values may be given as text, as flags and YAML give them."""
+class Config(DetectorLaunch, RunConfig, Learning, Data, InputSize, Architecture):
+    """All of a detector's settings, checked."""
+
+    KIND: ClassVar[str] = "detector"
+    UNSTORED: ClassVar[type] = DetectorLaunch
+    PATHS: ClassVar[tuple[str, ...]] = ("coco_path", "images", "mix")
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            object.__setattr__(self, spec.name, parse_value(spec, getattr(self, spec.name)))
-        if self.hidden_dim % self.nheads:
+        super().__post_init__()
+        if self.pretrained.lower() == "none":
+            object.__setattr__(self, "pretrained", "")
+        if self.model == "detr" and self.hidden_dim % self.nheads:
             raise UserError(f"hidden_dim ({self.hidden_dim}) must be a multiple of nheads ({self.nheads}).")
         if self.unfold_padding >= self.unfold_kernel:
             raise UserError(f"unfold_padding must be less than unfold_kernel ({self.unfold_kernel}).")
@@ -148,50 +143,19 @@ class Config(Launch, Recipe, Data, InputSize, Architecture):
             raise UserError(f"tile is a size in pixels, and must be at least {SMALLEST_TILE}, not {self.tile}.")
         if self.decoder == "box_aware" and self.no_aux_loss:
             raise UserError("no_aux_loss does not suit the box_aware decoder, whose layers each need their own loss.")
+        if self.cuda_graphs and (self.compile or self.grad_checkpoint or self.model != "detr"):
+            raise UserError("--cuda_graphs is for WB-DETR and DETR, without --compile or --grad_checkpoint.")
 
-    def stored(self) -> dict[str, Any]:
-        """The settings that describe a run wherever it is launched, as plain values."""
-        return {name: getattr(self, name) for name in SETTINGS if name not in names_in(Launch)}
+    def peak_rate(self, role: str) -> float:
+        return self.lr_backbone if role == "backbone" else self.lr
 
-
-SECTIONS = (Data, Launch, Recipe, InputSize, Architecture)
-SETTINGS = {spec.name: spec for spec in fields(Config)}
-
-
-def names_in(section: type) -> set[str]:
-    return {spec.name for spec in fields(section)}
-
-
-def choices_of(spec: Field[Any]) -> tuple[str, ...]:
-    return get_args(spec.type) if get_origin(spec.type) is Literal else ()
+    def anchor_sides(self) -> list[tuple[float, float]]:
+        """`anchors` as widths and heights."""
+        words = re.findall(r"[^\sx,;'\[\]()]+", self.anchors or "")
+        if len(words) % 2 or not all(re.fullmatch(r"[1-9]\d*(\.\d*)?", word) for word in words):
+            raise UserError(f"anchors must be pairs of a width and a height, as in 21x24,36x31, not {self.anchors}.")
+        return list(zip(map(float, words[::2]), map(float, words[1::2]), strict=True))
 
 
-def parse_value(spec: Field[Any], value: object) -> Any:
-    """Gives the value as the setting's own type, or says why it cannot be one."""
-    text = str(value).strip()
-    if choices := choices_of(spec):
-        if text.lower() not in choices:
-            raise UserError(
-                f"{spec.name} must be one of {', '.join(choices)}, not {text!r}.{suggestion(text, choices)}"
-            )
-        return text.lower()
-    if spec.type is str:
-        return "" if value in (None, "null") else str(value)
-    if spec.type is bool:
-        if text.lower() not in TRUTH_WORDS:
-            raise UserError(f"{spec.name} must be true or false, not {text!r}.")
-        return TRUTH_WORDS[text.lower()]
-    kind, *optional = get_args(spec.type) or (spec.type,)
-    if optional and text.lower() in ("auto", "none", "null", "~"):
-        return None
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise UserError(f"{spec.name} must be a {'whole ' if kind is int else ''}number, not {text!r}.")
-    low, high = spec.metadata["range"]
-    if not low <= number <= high:
-        limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise UserError(f"{spec.name} must be {limits}, not {text}.")
-    return kind(number)
+SECTIONS = (Data, DetectorLaunch, Recipe, Learning, InputSize, Architecture)
+SETTINGS = settings_of(Config)

@@ -26,6 +26,12 @@ def duration(seconds: float) -> str:
     return tqdm.format_interval(seconds)
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """A table: titles on the left, and the other cells to the right of columns of ten."""
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)
+
+
 class Progress:
     """Shows how far a job is, from 0 to 1, and how long the rest should take."""
 

@@ -73,8 +73,8 @@ def on_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]
         with torch.cuda.stream(copying):
             inputs = batch.inputs.to(device)
         computing.wait_stream(copying)
-        inputs.pixels.record_stream(computing)
-        inputs.sizes.record_stream(computing)
+        for tensor in inputs.tensors().values():
+            tensor.record_stream(computing)
         yield replace(batch, inputs=inputs)
 
 

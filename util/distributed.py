@@ -68,11 +68,18 @@ def from_main(value: T) -> T:
     return box[0]
 
 
+def share_buffers(model: torch.nn.Module) -> None:
+    """Gives every process the main one's BatchNorm statistics, which are those that a checkpoint keeps."""
+    for name, buffer in model.named_buffers() if world_size() > 1 else ():
+        if name.endswith(("running_mean", "running_var")):
+            dist.broadcast(buffer, 0)
+
+
 def in_parallel(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
     """The model, wrapped so that its gradients are averaged over the processes."""
     if world_size() == 1:
         return model
-    # Buffers are either constant or redrawn alike on every process.
+    # Training never reads a buffer that differs between processes. `share_buffers` aligns them for evaluation.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Older torch lacks the option's new name.
         parallel = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
     if device.type == "cpu":

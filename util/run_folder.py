@@ -15,12 +15,18 @@ import yaml
 
 from . import distributed
 from .checkpoint import Checkpoint, save_checkpoint
-from .config import Config
 from .errors import UserError, import_extra
 from .files import read_text, replacing, write_text
+from .run_config import RunConfig
 
 LAST, BEST, LOG, SETTINGS_FILE = "checkpoint.pth", "best.pth", "log.txt", "config.yaml"
 HEADER = "# The settings of this run. Give this file to --cfg to repeat it.\n"
+
+
+def locate(source: str | Path, prefer: str = BEST) -> Path:
+    """A checkpoint's path. A run's folder stands for its preferred checkpoint, or else the other."""
+    path = Path(source).expanduser()
+    return next((path / name for name in (prefer, LAST, BEST) if (path / name).is_file()), path)
 
 
 def new_folder(kind: str) -> Path:
@@ -78,7 +84,7 @@ class RunFolder:
 
 
 @contextmanager
-def open_run(config: Config, description: Checkpoint, resumed_from: Path | None, epoch: int) -> Iterator[RunFolder]:
+def open_run(config: RunConfig, description: Checkpoint, resumed_from: Path | None, epoch: int) -> Iterator[RunFolder]:
     """Claims the folder for a run that starts or continues at `epoch`, and holds it against other runs."""
     with ExitStack() as stack:
         run = RunFolder(Path(), description)
@@ -108,7 +114,7 @@ def open_run(config: Config, description: Checkpoint, resumed_from: Path | None,
         yield run
 
 
-def _choose_folder(config: Config, resumed_from: Path | None) -> Path:
+def _choose_folder(config: RunConfig, resumed_from: Path | None) -> Path:
     # Only the latest checkpoint continues in place: an older snapshot would overwrite what came after it.
     own = resumed_from.parent if resumed_from and resumed_from.name == LAST else None
     if not config.output_dir:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from .config import Config
+from .run_config import RunConfig
 
 EVALUATION_SHARE = 0.1  # of a timed run, at most
 AUTO_EVALUATIONS = 10
@@ -37,7 +37,7 @@ class TrainState:
 class Schedule:
     """A run ends at `epochs` or at `max_minutes`, whichever comes first; its progress follows the nearer."""
 
-    config: Config
+    config: RunConfig
     steps_per_epoch: int
 
     def starting_state(self, saved: dict[str, Any] | None) -> TrainState:
@@ -59,7 +59,7 @@ class Schedule:
         if self.config.schedule != "step":
             return 0
         if self.config.epochs is None:  # No epochs to count, so cut where the default recipe does.
-            return int(self.progress(state) >= Config.lr_drop / (Config.epochs or 1))
+            return int(self.progress(state) >= RunConfig.lr_drop / (RunConfig.epochs or 1))
         return int(self.progress(state) * self.config.epochs + 1e-9) // self.config.lr_drop
 
     def rate_factor(self, state: TrainState) -> float:
@@ -70,7 +70,8 @@ class Schedule:
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
         }
-        return decay[self.config.schedule] * min(1.0, (state.step + 1) / max(1, self.config.warmup_steps))
+        floor = min(1.0, self.config.min_lr / self.config.lr) if self.config.lr else 0.0
+        return max(floor, decay[self.config.schedule]) * min(1.0, (state.step + 1) / max(1, self.config.warmup_steps))
 
     def out_of_patience(self, state: TrainState) -> bool:
         return 0 < self.config.patience <= state.evaluations_since_best

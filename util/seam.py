@@ -34,8 +34,12 @@ class Trainable(nn.Module, ABC):
         """What the loss divides by. The engine adds it up over processes and accumulated batches."""
         return [len(targets)]
 
-    def begin_step(self, step: int) -> None:
-        """Called with the same number on every process, before the step's first forward pass."""
+    def begin_step(self, step: int, progress: float = 0.0) -> None:
+        """Called alike on every process, before the step's first forward pass. `progress` runs from 0 to 1."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """What a checkpoint stores."""
+        return self.state_dict()
 
     def role_of(self, name: str) -> Role:
         """How to optimise the named parameter: Muon may take a hidden matrix, and a backbone has its own rate."""
@@ -47,7 +51,10 @@ class TrainLoader(Protocol):
     steps_per_epoch: int
 
     def steps(self, epoch: int, first: int, progress_at: Callable[[int], float]) -> Generator[list[Batch], None, None]:
-        """This process's batches for each step of the epoch from `first` on. `progress_at(step)` runs from 0 to 1."""
+        """This process's batches for each step of the epoch from `first` on. `progress_at(step)` runs from 0 to 1.
+
+        An epoch may have fewer steps than `steps_per_epoch`, if it does so on every process.
+        """
 
 
 class EvalLoader(Protocol):
@@ -67,3 +74,6 @@ class Evaluator(Protocol):
 
     def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """What of the metrics goes into log.txt, and under which names."""
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        """The metrics, for a person to read."""

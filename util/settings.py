@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .config import SETTINGS, Architecture, Config, InputSize, names_in, parse_value
+from .config import Architecture, Config, InputSize
 from .errors import UserError, suggestion
 from .files import read_yaml
+from .schema import names_in, parse_value, settings_of
 
 if TYPE_CHECKING:  # It imports torch, which `--help` must not wait for.
     from .checkpoint import Checkpoint
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ALIASES = {"data": "coco_path"}
-NO_MASKS = "WB-DETR predicts boxes, and has no mask head"
+NO_MASKS = "WB-DETR has no mask head; `wbdetr segment` turns its boxes into masks"
 REFUSED = {
     "masks": NO_MASKS,
     "frozen_weights": NO_MASKS,
@@ -26,32 +27,39 @@ REFUSED = {
 }
 RESNET_ONLY = {"enc_layers": "its depth is --N and --K", "lr_backbone": "it has no backbone, and --lr covers it all"}
 WBDETR_ONLY = ("N", "K", "patch_size", "patch_step", "token_dim", "out_stride")
+# Of the architecture's settings, those that each detector with anchors reads.
+ANCHOR_MODELS = {
+    "retinanet": {"model", "element", "num_queries", "hidden_dim", "anchor_size", "resnet_depth"},
+    "wheatlo": {"model", "element", "num_queries", "out_stride", "anchors", "darknet_width"},
+}
+ANCHOR_MODELS_ONLY = ("resnet_depth", "anchors", "darknet_width")
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in [PACKAGE / "config.yaml", *sorted(PACKAGE.glob("configs/*.yaml"))]}
 
 
-def checked(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def checked(values: Mapping[Any, Any], prefix: str = "", schema: type = Config) -> dict[str, Any]:
     """Gives the values under their own names and types. `prefix` is how the user wrote a name: `--` for a flag."""
-    result = {}
+    specs, result = settings_of(schema), {}
+    aliases = ALIASES if schema is Config else {}
     for key, value in values.items():
-        name = ALIASES.get(key, str(key))
-        if name in REFUSED:
+        name = aliases.get(key, str(key))
+        if name in REFUSED and schema is Config:
             raise UserError(f"{prefix}{name} is not supported: {REFUSED[name]}.")
-        if name not in SETTINGS:
-            known = [prefix + known for known in (*SETTINGS, *ALIASES)]
+        if name not in specs:
+            known = [prefix + known for known in (*specs, *aliases)]
             raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
         if name in result:
             raise UserError(f"{prefix}data and {prefix}coco_path are the same setting: give one.")
-        result[name] = parse_value(SETTINGS[name], value)
+        result[name] = parse_value(specs[name], value)
     return result
 
 
-def read_settings(cfg: str | Path) -> dict[str, Any]:
+def read_settings(cfg: str | Path, schema: type = Config) -> dict[str, Any]:
     """Reads a YAML file, or the preset of that name."""
     path = Path(cfg).expanduser()
-    if not path.is_file():
+    if schema is Config and not path.is_file():
         known = presets()
         name = str(cfg).removesuffix(".yaml")
         if name not in known:
@@ -61,7 +69,9 @@ def read_settings(cfg: str | Path) -> dict[str, Any]:
         path = known[name]
     values = read_yaml(path)
     try:
-        return checked(values)
+        if "plugin" in values:
+            raise UserError("a settings file cannot name code to run. Give --plugin as a flag.")
+        return checked(values, schema=schema)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
@@ -89,8 +99,19 @@ def combine(
         values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
     config = Config(**values)
     for name in flags:
-        if config.backbone != "resnet50" and name in RESNET_ONLY:
-            raise UserError(f"--{name} does not apply to WB-DETR: {RESNET_ONLY[name]}.")
-        if config.backbone == "resnet50" and name in WBDETR_ONLY:
-            raise UserError(f"--{name} does not apply to --backbone resnet50, which has no patch tokens.")
+        _refuse_if_unread(name, config)
     return config
+
+
+def _refuse_if_unread(name: str, config: Config) -> None:
+    """A typed flag that would change nothing is a mistake."""
+    if config.model in ANCHOR_MODELS and name in names_in(Architecture) - ANCHOR_MODELS[config.model]:
+        raise UserError(f"--{name} does not apply to {config.model}.")
+    if config.model != "detr":
+        return
+    if name in ANCHOR_MODELS_ONLY:
+        raise UserError(f"--{name} is for --cfg retinanet or --cfg wheatlo.")
+    if config.backbone != "resnet50" and name in RESNET_ONLY:
+        raise UserError(f"--{name} does not apply to WB-DETR: {RESNET_ONLY[name]}.")
+    if config.backbone == "resnet50" and name in WBDETR_ONLY:
+        raise UserError(f"--{name} does not apply to --backbone resnet50, which has no patch tokens.")

@@ -25,7 +25,21 @@ def inside(sizes: Tensor, height: int, width: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ImageBatch:
+class Inputs:
+    """What a model's `forward` takes. A subclass declares the fields, and its tensors travel together."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{name: x.to(device, non_blocking=x.is_pinned()) for name, x in self.tensors().items()})
+
+    def pin_memory(self) -> Self:
+        return replace(self, **{name: x.pin_memory() for name, x in self.tensors().items()})
+
+
+@dataclass(frozen=True)
+class ImageBatch(Inputs):
     """Images padded at the bottom and right to one size."""
 
     pixels: Tensor  # [B, H, W, 3], RGB from 0 to 255 until the model normalises them
@@ -42,13 +56,6 @@ class ImageBatch:
         for slot, image in zip(pixels, images, strict=True):
             slot[: image.shape[0], : image.shape[1]] = image
         return cls(pixels, torch.tensor(sizes), padded=True)
-
-    def to(self, device: torch.device) -> Self:
-        pixels, sizes = (tensor.to(device, non_blocking=tensor.is_pinned()) for tensor in (self.pixels, self.sizes))
-        return replace(self, pixels=pixels, sizes=sizes)
-
-    def pin_memory(self) -> Self:
-        return replace(self, pixels=self.pixels.pin_memory(), sizes=self.sizes.pin_memory())
 
 
 @dataclass(frozen=True)
@@ -85,19 +92,20 @@ class Instances:
     boxes: Tensor  # [n, 4], xyxy in pixels
     labels: Tensor  # [n]
     scores: Tensor | None = None  # [n]
+    points: Tensor | None = None  # [n, P, 2], x and y in pixels, for elements that have them
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, keep: Tensor | slice) -> "Instances":
-        return Instances(self.boxes[keep], self.labels[keep], None if self.scores is None else self.scores[keep])
+        return replace(self, **{name: column[keep] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass(frozen=True)
 class Batch:
     """What a loader hands to the engine, which passes the inputs and targets on without looking inside."""
 
-    inputs: ImageBatch
+    inputs: Inputs
     targets: list[Any]
     ids: list[Any]  # The user's own, for messages and results.
     sizes: list[Size]  # Of the images as they are on disk, upright.

@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 
 from . import distributed
-from .config import Config
 from .console import Progress, duration, say
 from .errors import Interrupted
 from .profiling import StepProfiler
+from .run_config import RunConfig
 from .run_folder import BEST, LAST, RunFolder
 from .schedule import Schedule
 from .seam import Trainable
@@ -31,7 +31,7 @@ class Training:
     def __init__(
         self,
         model: Trainable,
-        config: Config,
+        config: RunConfig,
         steps_per_epoch: int,
         run: RunFolder,
         device: torch.device,
@@ -104,8 +104,6 @@ class Training:
             raise Interrupted
 
     def save(self, name: str) -> None:
-        self.run.save(
-            name, self.model.state_dict(), {"state": asdict(self.state), "optimizer": self.updater.state_dict()}
-        )
+        self.run.save(name, self.model.weights(), {"state": asdict(self.state), "optimizer": self.updater.state_dict()})
         if name == LAST:
             self._saved_at = self.state.seconds

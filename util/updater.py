@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .config import Config
 from .errors import UserError
 from .muon import Muon
+from .run_config import RunConfig
 from .seam import Trainable
+
+SGD_MOMENTUM = 0.9
 
 
 class Updater:
     """Clips the gradient and steps the optimisers, unless the gradient is not finite."""
 
-    def __init__(self, model: Trainable, config: Config, dtype: torch.dtype) -> None:
+    def __init__(self, model: Trainable, config: RunConfig, dtype: torch.dtype) -> None:
         by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "other": []}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
@@ -25,7 +27,12 @@ class Updater:
         if config.optimizer == "muon" and by_role["hidden"]:
             self.optimizers["muon"] = Muon(by_role.pop("hidden"), config.lr, config.weight_decay, dtype)
         groups = [{"params": group, "role": role} for role, group in by_role.items() if group]
-        self.optimizers["adamw"] = torch.optim.AdamW(groups, fused=True)
+        if config.optimizer == "sgd":
+            self.optimizers["sgd"] = sgd = torch.optim.SGD(groups, momentum=SGD_MOMENTUM, fused=True)
+            for parameter in self.parameters:  # A first step that is skipped would leave these unwritten.
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        else:
+            self.optimizers["adamw"] = torch.optim.AdamW(groups, fused=True)
 
     def step(self, rate_factor: float) -> Tensor:
         """Returns the gradient's norm before clipping, still on the device."""
@@ -37,7 +44,7 @@ class Updater:
             # Muon needs strong decay to keep its matrices small, and that would wear away biases and norms.
             decays = name == self.config.optimizer
             for group in optimizer.param_groups:
-                peak = self.config.lr_backbone if group.get("role") == "backbone" else self.config.lr
+                peak = self.config.peak_rate(group.get("role", "hidden"))
                 group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay * decays)
             # GradScaler's way of having the device skip a step.
             optimizer.found_inf = found_inf  # type: ignore[attr-defined]

@@ -10,8 +10,9 @@ from ..util.run_folder import BEST, LAST
 from ..util.settings import checked, combine, read_settings
 from . import evaluate as evaluation
 from . import train as training
+from .catalogue import build_model
 
-PREDICTION_SETTINGS = ("device", "precision", "compile")
+PREDICTION_SETTINGS = ("device", "precision", "compile", "plugin")
 
 
 def train(cfg: str | Path | None = None, **settings: Any) -> Predictor:
@@ -34,4 +35,4 @@ def evaluate(weights: str | Path, cfg: str | Path | None = None, **settings: Any
 def load(weights: str | Path, **settings: Any) -> Predictor:
     """Opens a checkpoint, a run's folder, a .safetensors export, or facebook/detr-resnet-50."""
     checkpoint = open_checkpoint(weights)
-    return Predictor(checkpoint, combine({}, checked(settings), checkpoint))
+    return Predictor(checkpoint, combine({}, checked(settings), checkpoint), build_model)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import engine
-from ..datasets.loaders import EvalLoader
-from ..datasets.scoring import BoxEvaluator, describe_metrics
-from ..datasets.tiles import build_evaluator, cut_into_tiles
+from ..datasets.detection import eval_loader, load_data
+from ..datasets.evaluator import SetEvaluator
+from ..datasets.tiles import cut_into_tiles
 from ..models.weights import inference_model, open_checkpoint
+from ..runner import launched
 from ..util import distributed
 from ..util.checkpoint import Checkpoint
 from ..util.config import Config
@@ -20,7 +21,7 @@ from ..util.errors import UserError, some
 from ..util.files import write_json
 from ..util.run_folder import new_folder
 from ..util.settings import combine
-from .setup import launched, load_data
+from .catalogue import build_element, build_evaluator, build_model
 
 
 def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
     with launched(config) as (device, dtype):
         evaluator, result = score_checkpoint(checkpoint, config, device, dtype)
         if distributed.is_main():
-            say(describe_metrics(result.metrics))
+            say(evaluator.describe(result.metrics))
             folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("eval")
             write_json(folder / "detections.json", evaluator.results(result.predictions))
             write_json(folder / "metrics.json", result.metrics, indent=2)
@@ -44,8 +45,8 @@ def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
 
 def score_checkpoint(
     checkpoint: Checkpoint, config: Config, device: torch.device, dtype: torch.dtype
-) -> tuple[BoxEvaluator, engine.Evaluation]:
-    table = load_data(config, only=config.split).split(config.split)
+) -> tuple[SetEvaluator, engine.Evaluation]:
+    table = load_data(config, build_element(config).keypoints, only=config.split).split(config.split)
     if not len(table.labels):
         raise UserError(f"The {config.split} split of {config.coco_path} has no boxes to score against.")
     known, unknown = table.relabelled(checkpoint.classes), table.names_missing_from(checkpoint.classes)
@@ -57,9 +58,10 @@ def score_checkpoint(
     if unknown:
         warn(f"The model does not know {some(unknown)}. Those classes score 0.")
     known = cut_into_tiles(known, config.tile)
-    model = inference_model(config, checkpoint, device, dtype)
+    model = inference_model(build_model, config, checkpoint, device, dtype)
     if (most := known.counts().max()) > model.queries:
         warn(f"An image holds {most} objects, and the model's {model.queries} queries cannot find them all.")
-    evaluator, loader = build_evaluator(table, checkpoint.classes, config), EvalLoader(known, config, device)
+    evaluator = build_evaluator(table, checkpoint.classes, config, checkpoint.metrics.get("threshold"))
+    loader = eval_loader(known, config, device)
     with closing(loader.workers):
         return evaluator, engine.evaluate(model, loader, evaluator, device, dtype)

@@ -8,13 +8,14 @@ from PIL import Image
 
 from ..datasets.augment import Plan, Resize
 from ..datasets.checking import Dataset
-from ..datasets.loaders import build_augment
+from ..datasets.detection import build_augment
 from ..datasets.render import Renderer
 from ..datasets.statistics import choose_settings
 from ..datasets.table import AnnotationTable
 from ..datasets.tiles import cut_into_tiles
-from ..inference.drawing import class_colour, draw_boxes, sheet
+from ..inference.drawing import class_colour, draw_objects, sheet
 from ..util.config import Config
+from ..util.console import aligned
 from ..util.errors import UserError
 
 COLUMNS, ROWS, CELL_SIDE = 4, 2, 400
@@ -49,12 +50,7 @@ def describe(dataset: Dataset) -> str:
     spread_rows = [["", "least", "5%", "median", "95%", "most"]]
     for title, values in spreads.items():
         spread_rows.append([title, *(f"{value:,.0f}" for value in np.percentile(values, [0, 5, 50, 95, 100]))])
-    return f"\n{_aligned(rows)}\n\n{_aligned(spread_rows)}"
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)
+    return f"\n{aligned(rows)}\n\n{aligned(spread_rows)}"
 
 
 def sample_sheet(dataset: Dataset, config: Config) -> Image.Image | None:
@@ -82,4 +78,6 @@ def _picture(renderer: Renderer, table: AnnotationTable, plan: Plan) -> Image.Im
     picture = Image.fromarray(pixels.numpy()).resize([max(1, round(side * scale)) for side in plan.size[::-1]])
     classes = [table.classes[label] for label in objects.labels.tolist()]
     captions = [category.name if len(classes) <= MOST_CAPTIONS else "" for category in classes]
-    return draw_boxes(picture, (objects.boxes * scale).tolist(), captions, [class_colour(each.id) for each in classes])
+    points = None if objects.points is None else (objects.points * scale).tolist()
+    colours = [class_colour(each.id) for each in classes]
+    return draw_objects(picture, (objects.boxes * scale).tolist(), captions, colours, points)

@@ -1,7 +1,6 @@
 """`wbdetr predict`: files, folders and video in; pictures and predictions.json, or a pre-labelled dataset, out."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 from ..datasets import images
 from ..datasets.checking import tabulate
 from ..datasets.draft import Draft
-from ..datasets.listing import suffix_of, walk
+from ..datasets.evaluator import as_keypoints
+from ..datasets.listing import image_files, suffix_of
 from ..datasets.writing import UniqueStems, require_empty, write_coco, write_yolo
 from ..inference import video
 from ..inference.predictor import Detections, Predictor, ahead
@@ -22,18 +22,7 @@ JPEG_QUALITY = 90
 
 
 def gather_files(paths: Sequence[str]) -> list[str]:
-    """The files as given, and the images and videos below each folder. Each comes once."""
-    files = []
-    for path in map(os.path.expanduser, paths):
-        inside = (
-            [file for file in walk(path) if suffix_of(file) in images.SUFFIXES | video.SUFFIXES]
-            if os.path.isdir(path)
-            else [path]
-        )
-        if not inside:
-            raise UserError(f"There are no images or videos in {path}.")
-        files += inside
-    return list({os.path.abspath(file): file for file in files}.values())
+    return image_files(*paths, suffixes=images.SUFFIXES | video.SUFFIXES)
 
 
 @dataclass
@@ -57,6 +46,11 @@ class PredictionJob:
             raise UserError(f"--format and --attention work on images, and {videos[0]} is a video.")
         if self.attention and (self.predictor.config.tile if self.tile is None else self.tile):
             raise UserError("--attention shows one pass over a whole image. Add --tile 0, or give it a single tile.")
+        config = self.predictor.config
+        if self.attention and config.model != "detr":
+            raise UserError(f"--attention is for WB-DETR and DETR, and {config.model} has none.")
+        if self.dataset_format == "yolo" and config.element != "box":
+            raise UserError(f"--format yolo holds boxes only. For {config.element}s, use --format coco.")
         require_empty(self.folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._draft.classes = self.predictor.classes
@@ -69,7 +63,8 @@ class PredictionJob:
                 self.detections += len(entry["detections"])
             file.write(b"\n]\n")
         if self.dataset_format and self.pictures:
-            table, _ = tabulate(self._draft, self._draft.sizes())
+            keypoints = len(next(iter(self._draft.keypoints.values()), ())) // 3
+            table, _ = tabulate(self._draft, self._draft.sizes(), keypoints)
             if self.dataset_format == "coco":
                 write_coco({"train": table}, self.folder, keep_ids=False, model_labelled=True)
             else:
@@ -107,8 +102,10 @@ class PredictionJob:
                 )
             if self.dataset_format:
                 image = self._draft.add_image(str(found.source), "train", found.size)
-                for box, category in zip(found.boxes.tolist(), found.labels.tolist(), strict=True):
-                    self._draft.add_object(image, label_of[category], box)
+                for number, (box, category) in enumerate(zip(found.boxes.tolist(), found.labels.tolist(), strict=True)):
+                    added = self._draft.add_object(image, label_of[category], box)
+                    if found.points is not None:
+                        self._draft.keypoints[added] = as_keypoints(found.points[number].tolist())["keypoints"]
             yield found, stem
 
     def _save_picture(self, named: tuple[Detections, str]) -> dict[str, Any]:

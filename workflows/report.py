@@ -13,21 +13,24 @@ from ..datasets.scoring import IOU_50, METRICS, BoxEvaluator
 from ..datasets.table import AnnotationTable
 from ..engine import Evaluation
 from ..inference import page
-from ..inference.drawing import draw_boxes
+from ..inference.drawing import draw_objects
 from ..inference.mistakes import ImageMistakes, find_mistakes
-from ..models.weights import locate, open_checkpoint
+from ..models.weights import open_checkpoint
+from ..runner import launched
 from ..util.console import warn
 from ..util.errors import UserError
-from ..util.run_folder import LOG, read_log
+from ..util.run_folder import LOG, locate, read_log
 from ..util.settings import combine
 from .evaluate import score_checkpoint
-from .setup import launched
 
 Log = list[dict[str, Any]]
 # Each chart's title, its key in the log, and how to read the value.
 CHARTS: tuple[tuple[str, str, Callable[[Any], float]], ...] = (
     ("AP", "test_coco_eval_bbox", lambda metrics: 100 * metrics[0]),
     ("AP50", "test_coco_eval_bbox", lambda metrics: 100 * metrics[1]),
+    ("F1", "test_F1", lambda value: 100 * value),
+    ("Polygon IoU", "test_IoU", lambda value: 100 * value),
+    ("Count error", "test_count_error", float),
     ("Training loss", "train_loss", float),
     ("Validation loss", "test_loss", float),
     ("Training class error, %", "train_class_error", float),
@@ -58,7 +61,10 @@ def build_report(runs: Sequence[Path], settings: Mapping[str, Any], curves_only:
             parts.append(page.note(f"Curves only: {error}"))
             continue
         parts.append(page.note(f"{locate(log.parent).name} on the {len(evaluator.table):,} {config.split} images."))
-        parts += _analysis(evaluator, result, checkpoint.threshold)
+        if isinstance(evaluator, BoxEvaluator):
+            parts += _analysis(evaluator, result, checkpoint.threshold)
+        else:
+            parts.append(page.note(evaluator.describe(result.metrics)))
     return page.page("WB-DETR report", parts)
 
 
@@ -104,7 +110,7 @@ def _analysis(evaluator: BoxEvaluator, result: Evaluation, threshold: float) -> 
     names = [category.name for category in table.classes]
     objects = np.bincount(table.labels[~table.crowd], minlength=len(names))
     present = [label for label in np.argsort(-objects, kind="stable") if objects[label]]
-    precision = evaluator.curves(*evaluator.flatten(result.predictions))[0][..., 0, -1]  # [IoU, recall, class]
+    precision = evaluator.curves(evaluator.flatten(result.predictions))[0][..., 0, -1]  # [IoU, recall, class]
     scores = np.stack([precision.mean((0, 1)), precision[IOU_50].mean(0)], axis=1)
     class_rows = [[names[label], objects[label], *map(_percent, scores[label])] for label in present]
     recall = np.linspace(0, 1, precision.shape[1]).tolist()
@@ -149,6 +155,6 @@ def _mistake_picture(table: AnnotationTable, mistakes: ImageMistakes) -> str:
     for colour, boxes, labels in reversed(groups):
         named = colour != RIGHT and mistakes.count <= MOST_CAPTIONS
         captions = [table.classes[label].name if named else "" for label in labels]
-        draw_boxes(picture, (boxes * scale).tolist(), captions, [colour] * len(labels))
+        draw_objects(picture, (boxes * scale).tolist(), captions, [colour] * len(labels))
     counts = [len(labels) for _, _, labels in groups]
     return page.picture(picture, "{}: {} missed, {} false, {} right".format(os.path.basename(path), *counts))

@@ -1,6 +1,7 @@
 """COCO JSON: the 2017 layout, and the exports of Roboflow, CVAT and Label Studio."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,10 @@ def _looks_like_coco(path: str) -> bool:
     return any(all(key in head for key in keys) for keys in TELLING_KEYS)
 
 
-def read(files: list[str], listing: Listing) -> Draft:
+def read(files: list[str], listing: Listing, outlines: bool = False) -> Draft:
     draft = Draft()
     for path in sorted(files, key=lambda path: split_in(listing.relative(path)) != "train"):  # Its class ids win.
-        coco = read_json(Path(path), object_hook=_without_outline)
+        coco = read_json(Path(path), object_hook=partial(_with_box, keep_outline=outlines))
         try:
             _add_file(draft, coco, path, split_in(listing.relative(path)), listing)
         except KeyError as error:
@@ -44,9 +45,9 @@ def read(files: list[str], listing: Listing) -> Draft:
     return draft
 
 
-def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+def _with_box(entry: dict[str, Any], keep_outline: bool) -> dict[str, Any]:
     """Outlines are most of COCO's bytes. Dropping each as it is parsed keeps them from ever being held together."""
-    outline = entry.pop("segmentation", None)
+    outline = entry.get("segmentation") if keep_outline else entry.pop("segmentation", None)
     if outline and isinstance(outline, list) and not entry.get("bbox"):
         xs, ys = ([value for polygon in outline for value in polygon[axis::2]] for axis in (0, 1))
         entry["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)] if xs and ys else []
@@ -80,10 +81,29 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
             raise UserError(f"{path}: a box has category_id {category_id}, which is not among {some(list(labels))}.")
         if image_id not in images:
             raise UserError(f"{path}: a box has image_id {image_id}, which is not among the file's images.")
-        x, y, width, height = map(float, row["bbox"])
+        keypoints = list(map(float, row.get("keypoints") or ()))
+        x, y, width, height = map(float, row.get("bbox") or (_around(keypoints) if keypoints else row["bbox"]))
         if (image := images[image_id]) is not None:
             crowd, area = bool(int(row.get("iscrowd") or 0)), float(row.get("area") or 0)
-            draft.add_object(image, labels[category_id], (x, y, x + width, y + height), crowd, area)
+            added = draft.add_object(image, labels[category_id], (x, y, x + width, y + height), crowd, area)
+            if "segmentation" in row:
+                draft.outlines[added] = row["segmentation"]
+            if keypoints:
+                draft.keypoints[added] = keypoints
+            if number := row.get("number") or _attribute(row, "number"):
+                draft.numbers[added] = str(number)
+
+
+def _attribute(row: dict[str, Any], name: str) -> Any:
+    """CVAT keeps what a labeller typed under `attributes`."""
+    return row["attributes"].get(name) if isinstance(row.get("attributes"), dict) else None
+
+
+def _around(keypoints: list[float]) -> tuple[float, ...]:
+    """The box around the labelled keypoints."""
+    triples = zip(keypoints[::3], keypoints[1::3], keypoints[2::3], strict=True)
+    xs, ys = zip(*([(x, y) for x, y, visibility in triples if visibility] or [(0, 0)]), strict=True)
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
 
 def _add_classes(draft: Draft, categories: list[dict[str, Any]], path: str) -> dict[int, int]:

@@ -1,9 +1,10 @@
-"""Reads DETR-R50's published weights from the Hugging Face hub, as a checkpoint of ours."""
+"""Published weights from the Hugging Face hub: DETR-R50 as a checkpoint of ours, and ImageNet ResNets."""
 
 import re
 from pathlib import Path
 
 import safetensors.torch
+from torch import nn
 
 from ...util.checkpoint import Checkpoint
 from ...util.config import Config
@@ -39,14 +40,31 @@ RENAMES = (
 )
 
 
-def load_detr_r50() -> Checkpoint:
-    """Its 91 classes are numbered by COCO id, the unused ids included."""
+def download(repository: str, name: str) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        weights_file, config_file = (hf_hub_download(DETR_R50, name) for name in ("model.safetensors", "config.json"))
-    except (OSError, errors.HfHubHTTPError) as error:
-        raise UserError(f"Cannot download {DETR_R50} from huggingface.co: {error}") from None
+        return hf_hub_download(repository, name)
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        raise UserError(f"Cannot download {repository} from huggingface.co: {error}") from None
+
+
+def load_resnet(resnet: nn.Module, source: str, depth: str) -> None:
+    """`source` is `imagenet`, a hub name or a .safetensors file, with torchvision's names for the layers."""
+    source = f"timm/resnet{depth}.a1_in1k" if source == "imagenet" else source
+    path = Path(source).expanduser()
+    if not path.is_file() and (path.suffix == ".safetensors" or not re.fullmatch(r"[\w-]+/[\w.-]+", source)):
+        raise UserError(f"--pretrained {source} is not imagenet, a hub name or a file.")
+    try:
+        weights = safetensors.torch.load_file(path if path.is_file() else download(source, "model.safetensors"))
+        resnet.load_state_dict({name: tensor for name, tensor in weights.items() if not name.startswith("fc.")})
+    except (safetensors.SafetensorError, RuntimeError):
+        raise UserError(f"--pretrained {source} does not hold a ResNet-{depth}'s weights as safetensors.") from None
+
+
+def load_detr_r50() -> Checkpoint:
+    """Its 91 classes are numbered by COCO id, the unused ids included."""
+    weights_file, config_file = (download(DETR_R50, name) for name in ("model.safetensors", "config.json"))
     weights = {}
     for name, tensor in safetensors.torch.load_file(weights_file).items():
         for pattern, replacement in RENAMES:

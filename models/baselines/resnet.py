@@ -8,6 +8,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from ...util.structures import ImageBatch, TokenGrid
 from ..layers import Linear
+from .hub import load_resnet
 
 STRIDE, CHANNELS = 32, 2048
 TRAINED_PARTS = ("layer2", "layer3", "layer4")  # DETR leaves the earliest layers as they are.
@@ -23,6 +24,9 @@ class ResNetStem(nn.Module):
         for name, parameter in self.resnet.named_parameters():
             parameter.requires_grad_(trainable and name.startswith(TRAINED_PARTS))
         self.project = Linear(CHANNELS, width)
+
+    def load_pretrained(self, source: str) -> None:
+        load_resnet(self.resnet, source, "50")
 
     def forward(self, images: ImageBatch) -> TokenGrid:
         features = self.resnet(images.pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)

@@ -1,0 +1,66 @@
+"""Global Wheat Detection. Train a detector with `wbdetr --cfg wheatlo` or `--cfg quick`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..projects.wheat.settings import ClassifierConfig
+from ..util.errors import UserError
+from .flags import Parser, run_one_of, typed_settings
+
+
+def pretrain(parser: Parser, argv: Sequence[str]) -> None:
+    """Train Wheatlo's extractor to tell wheat from other photos. Give the run to --pretrained afterwards."""
+    settings = parser.read_run(argv, ClassifierConfig)
+
+    from ..projects.wheat import classifier
+
+    classifier.pretrain(settings)
+
+
+def _read_with_detector(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    parser.add_weights()
+    parser.add_threshold()
+    parser.add_named_settings("Settings", "tile", "image_size", "max_size", "device", "precision")
+    return parser.read(argv)
+
+
+def score(parser: Parser, argv: Sequence[str]) -> None:
+    """Give a detector's score in the competition's metric."""
+    parser.add_data()
+    parser.add_argument("--split", dest="part", choices=("train", "val", "test"), default="val", help="(default: val)")
+    args = _read_with_detector(parser, argv)
+    data, images = args.data, vars(args).pop("images")
+
+    from ..datasets.detection import narrowed
+    from ..datasets.discover import load_dataset
+    from ..projects.wheat import competition
+    from ..workflows.api import load
+
+    predictor = load(args.checkpoint, **typed_settings(args))
+    table = narrowed(load_dataset(data, images, args.part), predictor.config.classes).split(args.part)
+    value = competition.score(predictor, table, args.threshold)
+    least = predictor.threshold if args.threshold is None else args.threshold
+    print(f"Competition score: {value:.4f} on {len(table):,} {args.part} images, with scores from {least:.2f}.")
+
+
+def submit(parser: Parser, argv: Sequence[str]) -> None:
+    """Write Kaggle's submission file for the test images."""
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="an image, or a folder of them")
+    parser.add_argument("--output", type=Path, default=Path("submission.csv"), help="(default: submission.csv)")
+    args = _read_with_detector(parser, argv)
+    output = args.output.expanduser()
+    if output.exists():
+        raise UserError(f"{output} exists already. Remove it, or choose another --output.")
+
+    from ..datasets.listing import image_files
+    from ..projects.wheat import competition
+    from ..workflows.api import load
+
+    paths = image_files(*args.paths)
+    competition.write_submission(load(args.checkpoint, **typed_settings(args)), paths, args.threshold, output)
+    print(f"Wrote {output}, with {len(paths):,} images.")
+
+
+def run(argv: Sequence[str]) -> int:
+    return run_one_of("wheat", __doc__, {"pretrain": pretrain, "score": score, "submit": submit}, argv)

@@ -1,0 +1,114 @@
+"""Stage two: the STN straightens a crop, and a small CTC network (Graves et al., 2006) reads the number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...util.device import send
+from ...util.seam import Losses, Trainable
+from ...util.structures import ImageBatch, Size
+from .settings import ReaderConfig
+from .stn import CARD_SPAN, SpatialTransformer, card_corners, identity, sample
+
+VIEW = (96, 256)  # The straightened card as the network reads it: stretched, because digits are narrow.
+BLANK = 10
+# The channels of each convolution, and its stride down and across.
+STAGES = ((16, (2, 2)), (32, (2, 2)), (32, (1, 1)), (64, (2, 1)), (64, (1, 1)))
+LINE_WIDTH = 128
+
+
+class Label(NamedTuple):
+    number: str  # Empty where it is not labelled.
+    corners: Tensor  # [4, 2], from -1 to 1 across the crop; NaN where they are not labelled
+
+
+class Reading(NamedTuple):
+    number: str
+    confidence: float  # The probability that the network gives the whole number.
+    corners: Tensor  # As in `Label`.
+
+
+@dataclass(frozen=True)
+class ReaderOutput:
+    log_probabilities: Tensor  # [columns, B, 11]
+    transforms: Tensor  # [passes, B, 3, 3]
+
+
+class DigitLine(nn.Module):
+    """Finds digits anywhere in a view, and keeps each column's strongest answer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        width, rows = 3, VIEW[0]
+        for channels, stride in STAGES:
+            layers += [nn.Conv2d(width, channels, 3, stride, 1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(True)]
+            width, rows = channels, rows // stride[0]
+        self.features = nn.Sequential(*layers)
+        self.row_bias = nn.Parameter(torch.zeros(width, rows, 1))
+        self.line = nn.Sequential(
+            nn.Conv1d(width, LINE_WIDTH, 5, padding=2, bias=False),
+            *(nn.BatchNorm1d(LINE_WIDTH), nn.ReLU(True), nn.Conv1d(LINE_WIDTH, BLANK + 1, 3, padding=1)),
+        )
+
+    def forward(self, views: Tensor) -> Tensor:
+        """[B, 3, *VIEW] to log-probabilities [columns, B, 11]."""
+        features = self.features(views.contiguous(memory_format=torch.channels_last))
+        columns = F.max_pool2d(features + self.row_bias.to(features.dtype), (features.shape[2], 1))[:, :, 0]
+        return self.line(columns).float().permute(2, 0, 1).log_softmax(2)
+
+
+class Reader(Trainable):
+    def __init__(self, stn: SpatialTransformer | None, corner_weight: float) -> None:
+        super().__init__()
+        self.stn, self.digits, self.corner_weight = stn, DigitLine(), corner_weight
+
+    def forward(self, crops: ImageBatch) -> ReaderOutput:
+        """Each crop is a card's box with a margin. It is normalised by itself, because light varies."""
+        planes = crops.pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        spread, mean = torch.std_mean(planes[:, :, ::8, ::8], (1, 2, 3), keepdim=True)
+        planes.sub_(mean).div_(spread + 8)
+        transforms = self.stn(planes) if self.stn else identity(planes)[None]
+        return ReaderOutput(self.digits(sample(planes, transforms[-1], VIEW, CARD_SPAN)), transforms)
+
+    def count(self, targets: Sequence[Label]) -> list[float]:
+        """Digits, and coordinates of corners."""
+        return [sum(len(each.number) for each in targets), sum(int(each.corners.isfinite().sum()) for each in targets)]
+
+    def loss(self, raw: ReaderOutput, targets: Sequence[Label], totals: Sequence[float] | None = None) -> Losses:
+        digits, coordinates = totals or self.count(targets)
+        losses, device = Losses(), raw.transforms.device
+        labelled = send(torch.tensor([bool(each.number) for each in targets]), device)
+        losses["loss_ctc"] = (_surprise(raw, [each.number for each in targets]) * labelled).sum() / max(digits, 1)
+        if self.stn:
+            wanted = send(torch.stack([each.corners for each in targets]), device)
+            errors = (
+                torch.stack(list(map(card_corners, raw.transforms))) - wanted.nan_to_num()
+            ).abs() * wanted.isfinite()
+            losses["loss_corners"] = self.corner_weight * errors.mean(0).sum() / max(coordinates, 1)
+        return losses
+
+    def decode(self, raw: ReaderOutput, sizes: Sequence[Size]) -> list[Reading]:
+        paths = raw.log_probabilities.argmax(2).T.tolist()
+        numbers = ["".join(str(symbol) for symbol, _ in groupby(path) if symbol != BLANK) for path in paths]
+        confidences = (-_surprise(raw, numbers)).exp().clamp(max=1).tolist()
+        return list(map(Reading, numbers, confidences, card_corners(raw.transforms[-1]).detach().cpu()))
+
+
+def _surprise(raw: ReaderOutput, numbers: Sequence[str]) -> Tensor:
+    """[B]: minus the logarithm of each number's probability, over all the ways to lay it on the columns."""
+    digits = torch.tensor([int(digit) for number in numbers for digit in number], dtype=torch.int64)
+    columns, lengths = torch.full((len(numbers),), len(raw.log_probabilities)), torch.tensor(list(map(len, numbers)))
+    return F.ctc_loss(
+        raw.log_probabilities, send(digits, raw.transforms.device), columns, lengths, BLANK, reduction="none"
+    )
+
+
+def build_reader(config: ReaderConfig) -> Reader:
+    stn = None if config.stn == "none" else SpatialTransformer(config.stn == "projective", config.stn_passes)
+    return Reader(stn, config.corner_loss_coef).to(memory_format=torch.channels_last)

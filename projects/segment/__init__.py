@@ -1,0 +1,1 @@
+"""From boxes to masks: SAM, adapted with LoRA."""

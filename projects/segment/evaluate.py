@@ -1,0 +1,108 @@
+"""`wbdetr segment eval`: adapters beside untuned SAM, in numbers and pictures."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...datasets.writing import UniqueStems
+from ...inference.drawing import class_colour, draw_objects, sheet, tint
+from ...inference.sources import source_picture
+from ...util.checkpoint import load_checkpoint
+from ...util.console import Progress, say
+from ...util.errors import UserError
+from ...util.files import write_json
+from ...util.run_folder import locate
+from . import masks
+from .data import Photo, Prompted, input_size, open_photos
+from .masks import Rle
+from .segmenter import Segmenter
+from .settings import SAM_BASE, AdapterConfig
+
+UNTUNED = "untuned"
+PANEL_SIDE, MOST_PICTURES = 400, 50
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    metrics: dict[str, Any]  # Dice, IoU, rank and targets
+    found: dict[str, list[Rle]]  # By photo.
+
+
+def photos_to_score(data: str, images: str, split: str | None) -> list[Photo]:
+    """By default the test split, or else val, or else a folder that has no splits."""
+    splits = open_photos(data, images)
+    name = split or next((name for name in ("test", "val", "") if name in splits), "test")
+    if name not in splits:
+        raise UserError(f"{data} has no {name} photos. Choose with --split from: {', '.join(filter(None, splits))}.")
+    say(f"Scoring {len(splits[name]):,} {name or 'unsplit'} photos.")
+    return splits[name]
+
+
+def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_three: bool, **options: Any) -> None:
+    """`options` are `Segmenter`'s. Prompts are the boxes around the true masks."""
+    bases = [load_checkpoint(locate(adapter), AdapterConfig).config["base"] for adapter in adapters]
+    results = []
+    for adapter in (None, *dict.fromkeys(adapters)):
+        segmenter = Segmenter(adapter, **options if adapter else {"base": [*bases, SAM_BASE][0], **options})
+        found = {}
+        with Progress(adapter or UNTUNED) as progress:
+            for photo in photos:
+                boxes = list(map(masks.box_of, photo.masks))
+                found[photo.path] = segmenter.segment(segmenter.embed(photo.path), boxes, best_of_three)
+                progress.show(len(found) / len(photos))
+        metrics = Prompted(photos, 0).score(found) | {name: segmenter.description[name] for name in ("rank", "targets")}
+        results.append(Result(adapter or UNTUNED, metrics, found))
+        say(f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}  {results[-1].name}")
+    write_json(folder / "metrics.json", {result.name: result.metrics for result in results}, indent=2)
+    stems = UniqueStems()
+    for photo in sorted(photos, key=lambda photo: _dice(results[-1], photo))[:MOST_PICTURES]:
+        _side_by_side(photo, results).save(folder / f"{stems(photo.path)}.jpg", quality=90)
+    if len(results) > 2:
+        _plot(results, folder / "dice_by_rank.png")
+
+
+def _dice(result: Result, photo: Photo) -> float:
+    return Prompted([photo], 0).score(result.found)["Dice"]
+
+
+def _side_by_side(photo: Photo, results: list[Result]) -> Image.Image:
+    picture, panels = source_picture(photo.path), [("labelled", photo.masks)]
+    for result in results:
+        name = "{targets} rank {rank}".format(**result.metrics) if result.metrics["rank"] else UNTUNED
+        panels.append((f"{name}: {_dice(result, photo):.3f}", result.found[photo.path]))
+
+    def panel(caption: str, rles: list[Rle]) -> Image.Image:
+        small = draw_masks(picture.copy(), rles).resize(input_size(photo.size, PANEL_SIDE)[::-1])
+        return draw_objects(small, [[0, 0, *small.size]], [caption], [(225, 225, 225)])
+
+    return sheet((panel(*each) for each in panels), columns=5)
+
+
+def draw_masks(picture: Image.Image, rles: Sequence[Rle]) -> Image.Image:
+    for number, rle in enumerate(rles, 1):
+        tint(picture, masks.decode(rle), class_colour(number))
+    return picture
+
+
+def _plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    untuned, *adapted = (result.metrics for result in results)
+    curves = defaultdict(list)
+    for metrics in sorted(adapted, key=lambda metrics: metrics["rank"]):
+        curves[metrics["targets"]].append((metrics["rank"], metrics["Dice"]))
+    figure = Figure(figsize=(5, 3.4), layout="constrained")
+    axes, ranks = figure.subplots(), sorted({metrics["rank"] for metrics in adapted})
+    for targets, points in curves.items():
+        axes.plot(*zip(*points, strict=True), "o-", label=f"LoRA on {targets}")
+    axes.axhline(untuned["Dice"], color="grey", linestyle="--", label=UNTUNED)
+    axes.set(xscale="log", xlabel="rank", ylabel="Dice")
+    axes.set_xticks(ranks, list(map(str, ranks)))
+    axes.minorticks_off()
+    axes.legend()
+    figure.savefig(path, dpi=130)

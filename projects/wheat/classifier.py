@@ -1,0 +1,112 @@
+"""Trains Wheatlo's extractor to tell wheat from anything else."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...datasets.checking import held_out
+from ...datasets.images import load_square
+from ...datasets.listing import image_files
+from ...datasets.loaders import EvalLoader, TrainLoader
+from ...datasets.samples import Draw, Sample, Samples
+from ...runner import Job, launched, run_job, task_settings
+from ...util.errors import UserError
+from ...util.seam import Losses, Trainable
+from ...util.structures import ImageBatch, Size
+from .darknet import Darknet53, unit_range
+from .settings import ClassifierConfig
+
+LEAST_CROP = 0.6  # of the photo's short side
+
+
+class WheatOrNot(Trainable):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.normalise, self.darknet = unit_range(), Darknet53(width)
+        self.head = nn.Linear(self.darknet.widths[-1], 1)
+        nn.init.xavier_uniform_(self.head.weight)
+
+    def forward(self, images: ImageBatch) -> Tensor:
+        """[B], the logit of wheat."""
+        features = self.darknet(self.normalise(images).pixels.permute(0, 3, 1, 2))[-1]
+        return self.head(features.mean((2, 3)))[:, 0].float()
+
+    def loss(self, raw: Tensor, targets: Sequence[bool], totals: Sequence[float] | None = None) -> Losses:
+        (images,) = totals or self.count(targets)
+        losses = Losses()
+        losses["loss_ce"] = F.binary_cross_entropy_with_logits(raw, raw.new_tensor(targets), reduction="sum") / max(
+            images, 1
+        )
+        return losses
+
+    def decode(self, raw: Tensor, sizes: Sequence[Size]) -> list[float]:
+        return raw.sigmoid().tolist()
+
+
+class Photos(Samples):
+    """Square crops, so that a photo's proportions cannot give its class away. Also the evaluator of their results."""
+
+    headline = "accuracy"
+
+    def __init__(self, is_wheat: dict[str, bool], side: int) -> None:
+        self.is_wheat, self.paths, self.side = is_wheat, list(is_wheat), side
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def sample(self, plan: Draw) -> Sample:
+        path, random = self.paths[plan.item], Random(plan.seed)
+        if plan.seed is None:
+            pixels = load_square(path, self.side)
+        else:
+            pixels = load_square(path, self.side, random.uniform(LEAST_CROP, 1), (random.random(), random.random()))
+            pixels = pixels.flip(1) if random.random() < 0.5 else pixels
+        return Sample(pixels, self.is_wheat[path], path, (self.side, self.side))
+
+    def blank(self) -> Sample:
+        return Sample(torch.zeros(self.side, self.side, 3, dtype=torch.uint8), False, None, (self.side, self.side))
+
+    def score(self, predictions: dict[str, float]) -> dict[str, Any]:
+        """The mean of the two classes' accuracies, which guessing the commoner cannot raise."""
+        right = [
+            [(p > 0.5) == kind for path, p in predictions.items() if self.is_wheat[path] == kind] for kind in (0, 1)
+        ]
+        return {"accuracy": sum(sum(each) / len(each) for each in right) / 2}
+
+    def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return metrics
+
+    def describe(self, metrics: dict[str, Any]) -> str:
+        return f"Balanced accuracy on {len(self):,} held-out photos: {100 * metrics['accuracy']:.1f}"
+
+
+def _split(config: ClassifierConfig) -> tuple[Photos, Photos]:
+    train: dict[str, bool] = {}
+    val: dict[str, bool] = {}
+    for name in ("wheat", "others"):
+        if not getattr(config, name):
+            raise UserError(f"Give --{name}, a folder of photos.")
+        paths = list(map(os.path.abspath, image_files(getattr(config, name))))
+        if len(paths) < 2:
+            raise UserError(f"--{name} must be a folder with at least two photos: one to train on and one to hold out.")
+        if shared := (train | val).keys() & paths:
+            raise UserError(f"{min(shared)} is in both --wheat and --others. Keep the folders apart.")
+        for path, is_val in zip(paths, held_out(paths), strict=True):
+            (val if is_val else train)[path] = name == "wheat"
+    return Photos(train, config.image_size), Photos(val, config.image_size)
+
+
+def pretrain(settings: Mapping[str, Any]) -> Path:
+    config, resumed = task_settings(ClassifierConfig, settings, fixed=("darknet_width",))
+    with launched(config) as (device, dtype):
+        (train, val), model = _split(config), WheatOrNot(config.darknet_width)
+        if resumed:
+            model.load_state_dict(resumed.checkpoint.model)
+        job = Job("Darknet-53", model, TrainLoader(train, config, device), EvalLoader(val, config, device), val)
+        return run_job(job, config, device, dtype, resumed)

@@ -1,0 +1,130 @@
+"""What surrounds the engine in every training command: what to resume, the processes and the run folder."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from . import engine
+from .datasets.loaders import EvalLoader, TrainLoader
+from .util import distributed
+from .util.checkpoint import Checkpoint, load_checkpoint
+from .util.console import say, warn
+from .util.device import explaining_memory, pick_device, pick_dtype
+from .util.errors import Interrupted, UserError
+from .util.run_config import RunConfig
+from .util.run_folder import BEST, LAST, locate, open_run
+from .util.schedule import Schedule
+from .util.seam import Evaluator, Trainable
+from .util.structures import Category
+from .util.training import Training
+
+C = TypeVar("C", bound=RunConfig)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model that is ready to train, and what its checkpoints say of it."""
+
+    title: str
+    model: Trainable
+    train_loader: TrainLoader
+    val_loader: EvalLoader
+    evaluator: Evaluator
+    classes: list[Category] = field(default_factory=list)
+    chosen: list[str] = field(default_factory=list)
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Resumed:
+    path: Path
+    checkpoint: Checkpoint
+
+
+def find_resumed(given: Mapping[str, Any], open_checkpoint: Callable[[Path], Checkpoint]) -> Resumed | None:
+    """The run that the settings ask to continue, if any."""
+    if given.get("resume") == "auto":
+        if not given.get("output_dir"):
+            raise UserError("--resume auto needs --output_dir, where it looks for the run.")
+        path = Path(given["output_dir"]).expanduser() / LAST
+        if not path.is_file():
+            return None
+    elif given.get("resume"):
+        path = locate(given["resume"], prefer=LAST)
+    else:
+        return None
+    checkpoint = open_checkpoint(path)
+    optimizer = given.get("optimizer", checkpoint.config["optimizer"])
+    if checkpoint.training is None or optimizer != checkpoint.config["optimizer"]:
+        advice = "Start from it with --weights" if checkpoint.kind == "detector" else f"Resume the run's {LAST}"
+        raise UserError(f"{path} holds no {optimizer} state to resume. {advice}.")
+    return Resumed(path, checkpoint)
+
+
+def task_settings(schema: type[C], given: Mapping[str, Any], fixed: tuple[str, ...]) -> tuple[C, Resumed | None]:
+    """A project's settings, over those of the run that they resume. `fixed` are those that shape its model."""
+    resumed = find_resumed(given, lambda path: load_checkpoint(path, schema))
+    saved = resumed.checkpoint.config if resumed else {}
+    for name in fixed:
+        if name in given and saved.get(name, given[name]) != given[name]:
+            raise UserError(f"--{name} {given[name]} contradicts the checkpoint, which was built with {saved[name]}.")
+    config = schema(**{**saved, **given})
+    if not (config.epochs or config.max_minutes):
+        raise UserError("--epochs auto needs --max_minutes, or the run would never end.")
+    return config, resumed
+
+
+@contextmanager
+def launched(config: RunConfig) -> Iterator[tuple[torch.device, torch.dtype]]:
+    """Gives this process's device and precision, and seeds it. The caller's random state is as it was afterwards."""
+    device = pick_device(config.device)
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        distributed.process_group(device, config.dist_url, config.world_size),
+        explaining_memory(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        torch.default_generator.manual_seed(config.seed)
+        yield device, pick_dtype(config.precision, device)
+
+
+def run_job(job: Job, config: RunConfig, device: torch.device, dtype: torch.dtype, resumed: Resumed | None) -> Path:
+    """Trains to the end of the schedule, and returns the run's folder. A resumed model has its weights already."""
+    steps = job.train_loader.steps_per_epoch
+    schedule, saved = Schedule(config, steps), resumed.checkpoint.training if resumed else None
+    state = schedule.starting_state(saved and saved["state"])
+    if schedule.finished(state):
+        if resumed is None:
+            raise UserError(f"--start_epoch {config.start_epoch} leaves none of the {config.epochs} epochs to run.")
+        say(f"{resumed.path} is from a finished run. To train on, raise --epochs, --max_minutes or --patience.")
+        return resumed.path.parent
+    _announce(job, config, device, dtype)
+    metrics = resumed.checkpoint.metrics if resumed else {}
+    description = Checkpoint({}, config.portable(), job.classes, job.chosen, metrics, kind=config.KIND)
+    with open_run(config, description, resumed.path if resumed else None, state.epoch) as run:
+        say(f"Resuming {run.path} at step {state.step}." if resumed else f"Saving to {run.path}")
+        training = Training(job.model.to(device), config, steps, run, device, dtype, saved)
+        try:
+            with closing(job.train_loader.workers), closing(job.val_loader.workers):
+                engine.fit(training, job.train_loader, job.val_loader, job.evaluator)
+        except Interrupted:
+            say(f"Stopped and saved. Continue with --resume {run.path / LAST}")
+            raise
+    say(job.evaluator.describe(run.description.metrics))
+    say(f"Those are the scores of {run.path / LAST}. The best weights are {run.path / BEST}")
+    return run.path
+
+
+def _announce(job: Job, config: RunConfig, device: torch.device, dtype: torch.dtype) -> None:
+    size = sum(parameter.numel() for parameter in job.model.parameters())
+    place = f"{distributed.world_size()} x {device.type} in {'bf16' if dtype == torch.bfloat16 else 'fp32'}"
+    say(f"Model: {job.title}, {size / 1e6:.1f}M parameters, on {place}.")
+    limits, loader = {"epochs": config.epochs, "minutes": config.max_minutes}, job.train_loader
+    length = " or ".join(f"{limit:g} {unit}" for unit, limit in limits.items() if limit)
+    say(f"Schedule: {length}. An epoch is {loader.steps_per_epoch:,} x {loader.step_images} images.")
+    if job.warning:
+        warn(job.warning)
