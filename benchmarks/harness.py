@@ -50,8 +50,9 @@ def generated_table(images: int, objects: int) -> "AnnotationTable":
     )
 
 
+def markdown_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "".join("| " + " | ".join(map(str, row)) + " |\n" for row in (columns, ["---"] * len(columns), *rows))
+
+
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """As Markdown, ready for docs/results.md."""
-    for row in (columns, ["---"] * len(columns), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-    print()
+    print(markdown_table(columns, rows), flush=True)

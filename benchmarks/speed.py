@@ -15,22 +15,19 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 import workloads
 from harness import ROOT, generated_table, median_seconds, peak_gigabytes, print_table
 from PIL import Image
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from wbdetr import Config, build_model
 from wbdetr.datasets.detection import train_loader
 from wbdetr.datasets.discover import open_dataset
 from wbdetr.datasets.scoring import METRICS, BoxEvaluator
 from wbdetr.models import kernels
-from wbdetr.util.structures import ImageBatch, Instances
+from wbdetr.util.structures import Instances
 
 # The first of each is the size that the targets name. The others were not used while optimising.
 PHOTOS = {"800x1066": ((480, 640), 800), "608x911": ((427, 640), 608)}
@@ -56,14 +53,6 @@ def peak_gmacs(dtype: torch.dtype) -> float:
         return 2048 * 1024 * 1024 / median_seconds(lambda: kernels.linear(x, weight, bias), 20) / 1e9
 
 
-def model_gmacs(settings: dict[str, Any], height: int, width: int) -> float:
-    model = build_model(Config(**settings), workloads.CLASSES).eval()
-    plain_products = mock.patch.object(kernels, "HAS_ONEDNN", False)  # The counter knows only the plain operations.
-    with plain_products, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(ImageBatch.of([torch.zeros(height, width, 3, dtype=torch.uint8)]))
-    return counter.get_total_flops() / 2e9
-
-
 def inference(folder: Path, _: argparse.Namespace) -> None:
     peaks = {"fp32": peak_gmacs(torch.float32), "bf16": peak_gmacs(torch.bfloat16)}
     print(f"Matrix products peak at {peaks['fp32']:.0f} GMAC/s in fp32 and {peaks['bf16']:.0f} in bf16.\n")
@@ -82,7 +71,8 @@ def inference(folder: Path, _: argparse.Namespace) -> None:
         ]
         for title, settings in ours.items():
             seconds, _memory = measure(workloads.our_prediction, settings | common, 15, photo)
-            gmacs = model_gmacs({"token_dim": settings.get("token_dim")}, *map(int, name.split("x")))
+            model = build_model(Config(token_dim=settings.get("token_dim")), workloads.CLASSES)
+            gmacs = workloads.gmacs(model, tuple(map(int, name.split("x"))))
             share = gmacs / seconds / peaks[settings["precision"]]
             rows.append([f"WB-DETR, {title}", f"{seconds:.3f}", f"{peer / seconds:.1f}", f"{share:.0%}"])
         print_table([f"Photo to boxes, {name}", "Seconds", "Times faster", "Share of peak"], rows)

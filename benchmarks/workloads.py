@@ -3,14 +3,18 @@
 import random
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import harness  # noqa: F401
 import numpy as np
 import torch
 from PIL import Image, ImageFilter
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from wbdetr import Config, build_model
 from wbdetr.inference.predictor import Predictor
+from wbdetr.models import kernels
 from wbdetr.util.checkpoint import Checkpoint
 from wbdetr.util.device import autocast, pick_dtype, tune_process
 from wbdetr.util.structures import Category, ImageBatch, Instances, Size
@@ -25,6 +29,14 @@ def write_photo(path: Path, size: Size, seed: int = 0) -> Path:
     pixels = np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
     Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(0.8)).save(path, quality=95)
     return path
+
+
+def gmacs(model: torch.nn.Module, size: Size) -> float:
+    """Billions of multiply-adds in the matrix products of one image."""
+    plain_products = mock.patch.object(kernels, "HAS_ONEDNN", False)  # The counter knows only the plain operations.
+    with plain_products, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model.eval()(ImageBatch.of([torch.zeros(*size, 3, dtype=torch.uint8)]))
+    return counter.get_total_flops() / 2e9
 
 
 def _fractions() -> torch.Tensor:
@@ -54,6 +66,7 @@ def our_step(config: Config, batch: int, size: Size) -> Work:
     images = ImageBatch.of(
         [torch.randint(256, (size[0], size[1] - 8 * (i == 1), 3), dtype=torch.uint8) for i in range(batch)]
     )
+    images = images.pin_memory() if device.type == "cuda" else images  # As the loader hands them over.
     centre, side = (_fractions() * torch.tensor(size[::-1] * 2)).split(2, dim=1)
     targets = [Instances(torch.cat([centre - side / 2, centre + side / 2], dim=1), torch.arange(OBJECTS))] * batch
 
@@ -100,12 +113,12 @@ def peer_step(config: Config, batch: int, size: Size) -> Work:
     dtype, model = pick_dtype(config.precision, device), _peer(config.device).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
-    pixels = torch.randn(batch, 3, *size)
+    pixels = torch.randn(batch, 3, *size, pin_memory=device.type == "cuda")
     labels = [{"class_labels": torch.arange(OBJECTS, device=device), "boxes": _fractions().to(device)}] * batch
 
     def step() -> None:
         with autocast(device, dtype):
-            loss = model(pixel_values=pixels.to(device), labels=labels).loss
+            loss = model(pixel_values=pixels.to(device, non_blocking=True), labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 0.1)
         optimizer.step()

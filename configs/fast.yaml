@@ -33,7 +33,8 @@ dropout: 0
 redraw_every: 0
 augment: mosaic
 mosaic: auto
+stretch: 1.3
 jitter: 0.3
 jitter_hue: 0.02
 set_cost_class: 12
-class_loss_coef: 6
+class_loss_coef: 4

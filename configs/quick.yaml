@@ -39,8 +39,9 @@ augment: mosaic
 mosaic: auto
 stretch: 1.3
 blend: auto
+calm_from: auto
 jitter: 0.3
 jitter_hue: 0.02
 set_cost_class: 12
-class_loss_coef: 6
+class_loss_coef: 4
 eval_every: auto

@@ -22,8 +22,7 @@ DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
 
 MAX_ZOOM = 1.5
-CALM_FROM = 0.6  # From this progress on there are no mosaics, stretches or blends, and less zoom.
-CALM_ZOOM = 1.2
+CALM_ZOOM = 1.2  # Training ends on whole scenes: no mosaics, stretches or blends, and less zoom.
 
 
 class Colour(NamedTuple):
@@ -121,18 +120,28 @@ class Sometimes:
         return (self.augment if random.random() < chance else self.base)(image, random, progress)
 
 
+class Mixing(NamedTuple):
+    """The settings of these names."""
+
+    mosaic: float
+    stretch: float
+    blend: float
+    calm_from: float
+
+
 class MosaicAugment:
     """Zoomed and shifted images, one or four to a canvas. All canvases have one size, so nothing is padding."""
 
-    def __init__(self, base: Resize, looks: Looks, mosaic: float, stretch: float, blend: float, grid: int) -> None:
+    def __init__(self, base: Resize, looks: Looks, mixing: Mixing, grid: int) -> None:
         """The canvas has the images' mean height and width, in whole cells of `grid` pixels."""
-        self.base, self.looks, self.mosaic, self.stretch, self.blend = base, looks, mosaic, stretch, blend
+        self.base, self.looks = base, looks
+        self.mosaic, self.stretch, self.blend, self.calm_from = mixing
         sample = range(0, len(base.table), math.ceil(len(base.table) / 1000))
         mean = np.mean([base(image).size for image in sample], axis=0)
         self.height, self.width = (max(1, round(side / grid)) * grid for side in mean.tolist())
 
     def __call__(self, image: int, random: Random, progress: float) -> Plan:
-        calm, height, width = progress >= CALM_FROM, self.height, self.width
+        calm, height, width = progress >= self.calm_from, self.height, self.width
         cells = [(0, 0, width, height)]
         if not calm and random.random() < self.mosaic:
             x, y = (round(side * random.uniform(0.25, 0.75)) for side in (width, height))

@@ -7,7 +7,7 @@ import torch
 
 from ..util.config import Config
 from ..util.errors import UserError, some, suggestion
-from .augment import MAX_ZOOM, Augment, DetrAugment, Looks, MosaicAugment, Resize, Sometimes
+from .augment import MAX_ZOOM, Augment, DetrAugment, Looks, Mixing, MosaicAugment, Resize, Sometimes
 from .checking import Dataset
 from .discover import load_dataset
 from .keypoints import mirror_order, with_whole_points
@@ -49,7 +49,8 @@ def build_augment(table: AnnotationTable, config: Config) -> Augment:
     looks = Looks(hflip, config.jitter, config.jitter_hue, config.jitter_chance)
     augment: Augment = DetrAugment(base, looks) if config.augment == "detr" else base
     if config.augment == "mosaic":
-        augment = MosaicAugment(base, looks, config.mosaic or 0, config.stretch, config.blend or 0, config.out_stride)
+        mixing = Mixing(config.mosaic or 0, config.stretch, config.blend or 0, config.calm_from or 0)
+        augment = MosaicAugment(base, looks, mixing, config.out_stride)
     if config.augment_chance == 1 and not config.first_stage:
         return augment
     return Sometimes(augment, base, config.augment_chance, config.first_stage, config.first_stage_augment)

@@ -1,6 +1,7 @@
 """Chooses the settings that were left at `auto`, from the training data's statistics."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,18 @@ import numpy as np
 from ..util.config import Config
 from .table import AnnotationTable
 
-# With few images, training runs out of things to learn before it runs out of time, so it can afford more pixels.
-LONG_SIDE_BY_IMAGES = {250: 288, 2000: 224}
+# A run that sees each image only a few times needs speed. One that would learn its images by heart can afford more
+# pixels, and needs to be hindered for longer. These map the expected passes over the data to a setting.
+LONG_SIDE_BY_PASSES = {25: 224, 110: 256, 220: 384}
+BLEND_BY_PASSES = {110: 0, 220: 0.5}
+CALM_FROM_BY_PASSES = {25: 0.6, 110: 0.7, 220: 0.88}
+IMAGES_A_MINUTE = 5000  # About what one core trains on. A constant, so that a command means the same on every machine.
+MOST_ENLARGEMENT = 1.25
 MEDIAN_OBJECT_PIXELS = (12, 64)  # The long side gives way to keep the median object's side in this range.
 LONG_SIDE_RANGE = (160, 1024)
 MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squared.
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
-BLEND_BY_IMAGES = {250: 0.4, 1000: 0}  # Only a model that would learn its images by heart needs them veiled.
 ANCHORS, ANCHOR_ROUNDS = 5, 30
 
 
@@ -40,10 +45,17 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
     median = float(np.median(relative_sides(table)))
     chosen: dict[str, Any] = {}
+    if config.epochs is None and config.max_minutes is None:
+        chosen["epochs"] = int(np.clip(IMAGES_TO_LEARN / len(table), *EPOCH_RANGE))
+    epochs = config.epochs or chosen.get("epochs", math.inf)
+    passes = min(epochs, (config.max_minutes or math.inf) * IMAGES_A_MINUTE / len(table))
+
+    def by_passes(values: Mapping[int, float]) -> float:
+        return float(np.interp(np.log(passes), np.log(list(values)), list(values.values())))
+
     if config.image_size is None:
-        side = np.interp(np.log(len(table)), np.log(list(LONG_SIDE_BY_IMAGES)), list(LONG_SIDE_BY_IMAGES.values()))
-        side = np.clip(side * median, *MEDIAN_OBJECT_PIXELS) / median
-        side = np.clip(np.minimum(side, np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
+        side = np.clip(by_passes(LONG_SIDE_BY_PASSES) * median, *MEDIAN_OBJECT_PIXELS) / median
+        side = np.clip(np.minimum(side, MOST_ENLARGEMENT * np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
         chosen["image_size"] = config.max_size or 32 * round(side / 32)
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:
@@ -65,8 +77,7 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
         # A mosaic's cells would cut large objects to pieces.
         chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
     if config.blend is None and config.augment == "mosaic":
-        blend = np.interp(np.log(len(table)), np.log(list(BLEND_BY_IMAGES)), list(BLEND_BY_IMAGES.values()))
-        chosen["blend"] = round(float(blend), 2)
-    if config.epochs is None and config.max_minutes is None:
-        chosen["epochs"] = int(np.clip(IMAGES_TO_LEARN / len(table), *EPOCH_RANGE))
+        chosen["blend"] = round(by_passes(BLEND_BY_PASSES), 2)
+    if config.calm_from is None and config.augment == "mosaic":
+        chosen["calm_from"] = round(by_passes(CALM_FROM_BY_PASSES), 2)
     return chosen

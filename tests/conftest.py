@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import TINY, edit_coco, wbdetr
+from helpers import TINY, edit_coco, shaken, wbdetr
+from PIL import Image, ImageDraw
 
 from wbdetr.datasets.shapes import generate_shapes
 
@@ -59,3 +60,42 @@ def learned(tmp_path_factory):
         edit_coco(data, split, rename)
     assert wbdetr(cfg="quick", data=data, image_size=128, epochs=20, output_dir=run, device="cpu") == 0
     return data, run
+
+
+@pytest.fixture(scope="session")
+def tiny_sam(tmp_path_factory):
+    """The folder of a random SAM with one windowed and one global layer, on images of 64 pixels."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"image_size": 64, "patch_size": 8}
+    vision = {"hidden_size": 32, "output_channels": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 64}
+    vision |= {"window_size": 3, "global_attn_indexes": [1], "num_pos_feats": 16, "scale": 1, **sizes}
+    decoder = {"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 16}
+    config = transformers.SamConfig(
+        vision_config=vision, prompt_encoder_config={"hidden_size": 32, **sizes}, mask_decoder_config=decoder
+    )
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("sam")
+    shaken(transformers.SamModel(config), size=0.1).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def rings(tmp_path_factory):
+    """Five training and two test photos of a ring, of several sizes, with their masks."""
+    folder = tmp_path_factory.mktemp("rings")
+    for number in range(7):
+        size, box = (90 + 6 * number, 80), (10 + 3 * number, 8 + number, 70 + 2 * number, 70)
+        for kind, background, colour in (("images", "white", (200, 150, 40)), ("masks", "black", "white")):
+            path = folder / ("train" if number < 5 else "test") / kind / f"ring{number}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            picture = Image.new("RGB", size, background)
+            ImageDraw.Draw(picture).ellipse(box, outline=colour, width=14)
+            picture.save(path)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cards") / "cards"
+    assert wbdetr("cards", "generate", output_dir=folder, train=8, val=4) == 0
+    return folder

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -85,6 +86,30 @@ def test_the_demo_shows_boxes_and_follows_the_threshold(page, learned):
         assert "<script>" in listing.input_value() and "dañado" in listing.input_value()
         expect(page.locator("img[src$='.jpeg']")).to_be_visible()
         assert not page.strays
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        finish(server, None)
+
+
+def test_two_clicks_give_a_mask(page, tiny_sam, rings):
+    pytest.importorskip("gradio")
+    from playwright.sync_api import expect
+
+    port = free_port()
+    server = start("segment", "demo", through=["-u"], base=tiny_sam, port=port)
+    try:
+        assert any(f"127.0.0.1:{port}" in line for line in server.stdout)
+        page.goto(f"http://127.0.0.1:{port}")
+        page.locator("input[type=file]").first.set_input_files(rings / "test/images/ring5.png")
+        note, canvas = page.get_by_label("Next"), page.locator("#canvas img")
+        expect(note).to_have_value(re.compile("^Click one corner"), timeout=60_000)
+        expect(canvas).to_have_js_property("naturalWidth", 120)
+        for (dx, dy), said in (((30, 20), "^Now click"), ((-20, -25), r"^The mask in \d+ \d+ \d+ \d+ covers")):
+            frame = canvas.bounding_box()
+            canvas.click(position={"x": frame["width"] / 2 + dx, "y": frame["height"] / 2 + dy})
+            expect(note).to_have_value(re.compile(said), timeout=30_000)
+        x1, y1, x2, y2 = map(int, note.input_value().split()[3:7])
+        assert x1 < 60 < x2 and y1 < 40 < y2 and not page.strays
     finally:
         os.killpg(server.pid, signal.SIGTERM)
         finish(server, None)

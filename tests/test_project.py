@@ -77,3 +77,21 @@ def test_the_manuals_links_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
+def test_the_study_trains_a_grid_and_picks_up_where_it_stopped(shapes, tmp_path):
+    def study(rows):
+        (tmp_path / "grid.yaml").write_text(f"cfg: {TINY}\nsteps: 3\nrows: {rows}\n")
+        words = ["grid.yaml", *flags(data=shapes, output_dir="study", seeds=1, jobs=2)]
+        return subprocess.run(
+            [sys.executable, ROOT / "benchmarks/ablate.py", *words], env=ONE_THREAD, capture_output=True, text=True
+        )
+
+    assert "gated, seed 0" in study("{gated: {}}").stdout
+    again = study("{gated: {}, plain: {backbone: t2t}}").stdout
+    assert "plain, seed 0" in again and "gated, seed 0" not in again and (tmp_path / "study/plot.png").exists()
+    assert [line.split()[1] for line in (tmp_path / "study/table.md").read_text().splitlines()[2:]] == [
+        "gated",
+        "plain",
+    ]
+    assert "other settings" in study("{gated: {K: 2}}").stderr

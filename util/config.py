@@ -93,6 +93,7 @@ class Learning:
     mosaic: float | None = setting(None, "augment mosaic: share of samples made of four images", high=1)
     stretch: float = setting(1.0, "augment mosaic: each side of an image grows or shrinks by up to this factor", low=1)
     blend: float | None = setting(0.0, "augment mosaic: another image shows through, up to this strength", high=0.5)
+    calm_from: float | None = setting(0.85, "augment mosaic: share of the run after which it is gentle", high=1)
     hflip: float = setting(0.5, "share of images mirrored; 0 where left and right matter", high=1)
     jitter: float = setting(0.4, "range of brightness, contrast and saturation jitter", high=1)
     jitter_hue: float = setting(0.1, "range of hue jitter, in turns", high=0.5)

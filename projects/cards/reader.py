@@ -17,8 +17,10 @@ from .stn import CARD_SPAN, SpatialTransformer, card_corners, identity, sample
 
 VIEW = (96, 256)  # The straightened card as the network reads it: stretched, because digits are narrow.
 BLANK = 10
-# The channels of each convolution, and its stride down and across.
-STAGES = ((16, (2, 2)), (32, (2, 2)), (32, (1, 1)), (64, (2, 1)), (64, (1, 1)))
+# The channels of each convolution, its kernel, and its stride down and across.
+STAGES = ((16, 5, (2, 2)), (32, 3, (2, 2)), (32, 3, (1, 1)), (64, 3, (2, 1)), (64, 3, (1, 1)))
+NUMBER_ROW, NUMBER_ROW_SPREAD = 0.57, 0.1  # Where attention starts, as shares of the card's height.
+FAINTEST = 0.06  # Contrast below this share of the crop's is noise.
 LINE_WIDTH = 128
 
 
@@ -39,18 +41,39 @@ class ReaderOutput:
     transforms: Tensor  # [passes, B, 3, 3]
 
 
+def _blur(planes: Tensor, cell: int) -> Tensor:
+    """A mean over about three cells each way."""
+    coarse = F.avg_pool2d(F.avg_pool2d(planes, cell), 3, 1, 1, count_include_pad=False)
+    return F.interpolate(coarse, planes.shape[2:], mode="bilinear")
+
+
+def ink(views: Tensor) -> Tensor:
+    """[B, 3, h, w] to [B, 1, h, w]: strokes alone, light on dark and at one contrast, whatever the card's colours.
+
+    Without it, CTC stays at chance for thousands of steps.
+    """
+    grey = 0.3 * views[:, :1] + 0.59 * views[:, 1:2] + 0.11 * views[:, 2:]
+    detail = grey - _blur(grey, 4)
+    # Ink covers less than paper does, so it lies further from the mean: the skew tells whether it is light or dark.
+    cubes = detail.detach() ** 3
+    polarity = torch.tanh(8 * _blur(cubes, 8) / (_blur(cubes.abs(), 8) + FAINTEST**3))
+    return polarity * detail * (_blur(detail.detach().square(), 8) + FAINTEST**2).rsqrt()
+
+
 class DigitLine(nn.Module):
-    """Finds digits anywhere in a view, and keeps each column's strongest answer."""
+    """Each column attends to the row that holds the number, and the columns are then read as a line."""
 
     def __init__(self) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        width, rows = 3, VIEW[0]
-        for channels, stride in STAGES:
-            layers += [nn.Conv2d(width, channels, 3, stride, 1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(True)]
+        width, rows = 1, VIEW[0]
+        for channels, kernel, stride in STAGES:
+            convolution = nn.Conv2d(width, channels, kernel, stride, kernel // 2, bias=False)
+            layers += [convolution, nn.BatchNorm2d(channels), nn.ReLU(True)]
             width, rows = channels, rows // stride[0]
-        self.features = nn.Sequential(*layers)
-        self.row_bias = nn.Parameter(torch.zeros(width, rows, 1))
+        self.features, self.row_score = nn.Sequential(*layers), nn.Conv2d(width, 1, 1, bias=False)
+        distances = ((torch.arange(rows) + 0.5) / rows - NUMBER_ROW) / NUMBER_ROW_SPREAD
+        self.row_bias = nn.Parameter(-distances.square()[:, None] / 2)
         self.line = nn.Sequential(
             nn.Conv1d(width, LINE_WIDTH, 5, padding=2, bias=False),
             *(nn.BatchNorm1d(LINE_WIDTH), nn.ReLU(True), nn.Conv1d(LINE_WIDTH, BLANK + 1, 3, padding=1)),
@@ -58,9 +81,9 @@ class DigitLine(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         """[B, 3, *VIEW] to log-probabilities [columns, B, 11]."""
-        features = self.features(views.contiguous(memory_format=torch.channels_last))
-        columns = F.max_pool2d(features + self.row_bias.to(features.dtype), (features.shape[2], 1))[:, :, 0]
-        return self.line(columns).float().permute(2, 0, 1).log_softmax(2)
+        features = self.features(ink(views).contiguous(memory_format=torch.channels_last))
+        weights = (self.row_score(features) + self.row_bias).softmax(2).to(features.dtype)
+        return self.line((features * weights).sum(2)).float().permute(2, 0, 1).log_softmax(2)
 
 
 class Reader(Trainable):

@@ -12,6 +12,7 @@ from ...util.errors import UserError
 
 BLOCKS = (1, 2, 8, 8, 4)  # Residual blocks after each halving.
 SLOPE = 0.1
+FIRST_GAIN = 0.05  # A block starts near the identity, which lets so deep a net learn from scratch.
 
 
 class Unit(nn.Sequential):
@@ -27,6 +28,7 @@ class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.narrow, self.widen = Unit(width, width // 2, 1), Unit(width // 2, width, 3)
+        nn.init.constant_(self.widen.get_parameter("1.weight"), FIRST_GAIN)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.widen(self.narrow(x))

@@ -1,0 +1,42 @@
+"""What users stored with a release opens whole. The release itself, taken from git, writes the files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import BOX_AWARE, ONE_THREAD, ROOT, TINY, flags, log_of, saved, wbdetr
+
+import wbdetr as api
+
+COMMIT_OF_FORMAT = {1: "3b09363"}
+
+
+@pytest.mark.parametrize("version", COMMIT_OF_FORMAT)
+@pytest.mark.parametrize("settings", [{}, BOX_AWARE | {"optimizer": "muon"}], ids=["detr", "box_aware"])
+def test_a_released_run_predicts_as_it_did_and_resumes(version, settings, shapes):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT_OF_FORMAT[version]], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the project's git history")
+    Path("release").mkdir()
+    subprocess.run(["tar", "-x", "-C", "release"], input=archive.stdout, check=True)
+    photo = str(shapes / "val2017/00001.jpg")
+    commands = [
+        flags(cfg=TINY, data=shapes, output_dir="run", **settings),
+        ["predict", photo, *flags(weights="run", threshold=0, output_dir="then")],
+        ["export", *flags(weights="run", output="shared.safetensors")],
+    ]
+    script = f"import runpy; main = runpy.run_path('release/main.py')['main']; assert not any(map(main, {commands}))"
+    subprocess.run([sys.executable, "-c", script], env=ONE_THREAD, check=True, capture_output=True)
+    assert saved("run")["format_version"] == version
+
+    then = json.loads(Path("then/predictions.json").read_text())[0]["detections"]
+    for weights in ("run", "shared.safetensors"):
+        now = api.load(weights).predict(photo, threshold=0)
+        assert now.names == [each["name"] for each in then]
+        torch.testing.assert_close(now.boxes, torch.tensor([each["box"] for each in then]), atol=0.02, rtol=0)
+        torch.testing.assert_close(now.scores, torch.tensor([each["score"] for each in then]), atol=1e-4, rtol=0)
+    assert wbdetr(cfg="run/config.yaml", output_dir="repeated") == wbdetr(weights="run", data=shapes) == 0
+    assert wbdetr(resume="run", epochs=3) == wbdetr("report", "run") == 0 and len(log_of("run")) == 3
