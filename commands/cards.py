@@ -49,7 +49,7 @@ def _read_with_models(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Nam
 
     from ..workflows.api import load
 
-    options = {name: value for name, value in settings.items() if name != "plugin"}
+    options: dict[str, Any] = {name: value for name, value in settings.items() if name in ("device", "precision")}
     return args, load(args.checkpoint, **settings), options
 
 

@@ -18,10 +18,10 @@ def pretrain(parser: Parser, argv: Sequence[str]) -> None:
     classifier.pretrain(settings)
 
 
-def _read_with_detector(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+def _read_with_detector(parser: Parser, argv: Sequence[str], *settings: str) -> argparse.Namespace:
     parser.add_weights()
     parser.add_threshold()
-    parser.add_named_settings("Settings", "tile", "image_size", "max_size", "device", "precision")
+    parser.add_named_settings("Settings", *settings, "tile", "image_size", "max_size", "device", "precision")
     return parser.read(argv)
 
 
@@ -29,8 +29,7 @@ def score(parser: Parser, argv: Sequence[str]) -> None:
     """Give a detector's score in the competition's metric."""
     parser.add_data()
     parser.add_argument("--split", dest="part", choices=("train", "val", "test"), default="val", help="(default: val)")
-    args = _read_with_detector(parser, argv)
-    data, images = args.data, vars(args).pop("images")
+    args = _read_with_detector(parser, argv, "classes")
 
     from ..datasets.detection import narrowed
     from ..datasets.discover import load_dataset
@@ -38,7 +37,7 @@ def score(parser: Parser, argv: Sequence[str]) -> None:
     from ..workflows.api import load
 
     predictor = load(args.checkpoint, **typed_settings(args))
-    table = narrowed(load_dataset(data, images, args.part), predictor.config.classes).split(args.part)
+    table = narrowed(load_dataset(args.data, args.images, args.part), predictor.config.classes).split(args.part)
     value = competition.score(predictor, table, args.threshold)
     least = predictor.threshold if args.threshold is None else args.threshold
     print(f"Competition score: {value:.4f} on {len(table):,} {args.part} images, with scores from {least:.2f}.")

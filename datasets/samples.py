@@ -56,3 +56,18 @@ class Samples(Dataset[Batch], ABC):
         inputs, targets, _, _ = zip(*(samples or [self.blank()]), strict=True)
         ids, sizes = [each.id for each in samples], [each.size for each in samples]
         return Batch(self.collate(inputs), list(targets), ids, sizes, filler=not samples, problems=problems)
+
+
+class ScoredSamples(Samples):
+    """Samples that know their right answers, and so are also the engine's evaluator."""
+
+    headline: str
+
+    @abstractmethod
+    def score(self, predictions: dict[Any, Any]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def describe(self, metrics: dict[str, Any]) -> str: ...
+
+    def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        return metrics

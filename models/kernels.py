@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..util.device import CPU_HAS_AMX, CPU_HAS_BF16
 
 PIECE_ELEMENTS = 1 << 21  # The largest intermediate that still stays in the processor's cache.
+TAPE_STARTS = 1 << 21
 # oneDNN uses AVX-512 wherever there is some. MKL, torch's default for fp32, runs at half speed on AMD's.
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -74,19 +76,23 @@ class _OneDnnLinear(torch.autograd.Function):
         return to_x, to_weight, rows.sum(0), None
 
 
+@lru_cache(maxsize=16)
+def _mask_tape(rate: float, dtype: torch.dtype, length: int) -> Tensor:
+    """Independent draws of 0 or 1 / (1 - rate). A longer tape begins with a shorter one."""
+    scale = torch.tensor(1 / (1 - rate), dtype=dtype)
+    keep = np.random.default_rng(0).random(length, dtype=np.float32) < 1 / scale.item()  # Unbiased as it is rounded.
+    return torch.from_numpy(keep).to(dtype).mul_(scale)
+
+
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """torch draws a CPU mask one double at a time. Sixteen bits from a light generator are eight times faster."""
+    """Drawing and keeping masks is slow on a CPU, so a mask is a stretch of one tape, from a random place."""
     if not rate:
         return x
     if not on_eager_cpu(x):
         return F.dropout(x, rate)
-    scale = torch.tensor(1 / (1 - rate), dtype=x.dtype)
-    # Seeded from torch's generator, so that seeding and recomputation work as for torch's own dropout.
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(math.ceil(x.numel() / 4)).view(np.uint16)
-    keep = bits[: x.numel()] >= round(2**16 * (1 - 1 / scale.item()))  # Unbiased for the scale as it is rounded.
-    # numpy has no bf16, so the mask is built from the scale's bit pattern.
-    pattern = scale.view(torch.int16 if x.itemsize == 2 else torch.int32).numpy()
-    return x * torch.from_numpy(keep * pattern).view(x.dtype).view(x.shape)
+    start = int(torch.randint(TAPE_STARTS, ()))  # torch's generator, so seeding and recomputation work as usual.
+    tape = _mask_tape(rate, x.dtype, 1 << (TAPE_STARTS + x.numel()).bit_length())
+    return x * tape[start : start + x.numel()].view(x.shape)
 
 
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:

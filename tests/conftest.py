@@ -68,14 +68,16 @@ def tiny_sam(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
     sizes = {"image_size": 64, "patch_size": 8}
     vision = {"hidden_size": 32, "output_channels": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 64}
-    vision |= {"window_size": 3, "global_attn_indexes": [1], "num_pos_feats": 16, "scale": 1, **sizes}
+    vision |= {"window_size": 3, "global_attn_indexes": [1], "num_pos_feats": 16, **sizes}
     decoder = {"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 16}
     config = transformers.SamConfig(
         vision_config=vision, prompt_encoder_config={"hidden_size": 32, **sizes}, mask_decoder_config=decoder
     )
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("sam")
-    shaken(transformers.SamModel(config), size=0.1).save_pretrained(folder)
+    sam = shaken(transformers.SamModel(config), size=0.2)
+    torch.nn.init.normal_(sam.shared_image_embedding.positional_embedding)  # As in the real one: smooth waves.
+    sam.save_pretrained(folder)
     return folder
 
 

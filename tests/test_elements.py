@@ -128,8 +128,8 @@ def test_keypoints_need_no_box_and_mistakes_in_them_are_named(own_shapes, capsys
     assert wbdetr(cfg=TINY, data=own_shapes, element="quad") == 2 and "needs 12" in capsys.readouterr().err
 
 
-def test_quads_are_learned_predicted_exported_and_written_as_keypoints(quads):
-    assert wbdetr(data=quads, element="quad", epochs=14, **QUICK) == 0
+def test_quads_are_learned_predicted_and_written_as_keypoints(quads):
+    assert wbdetr(data=quads, element="quad", epochs=8, **QUICK) == 0
     assert log_of("run")[-1]["test_IoU"] > 0.6
     assert wbdetr("--eval", resume="run", output_dir="scores") == wbdetr("report", "run") == 0
     assert len(json.loads(Path("scores/detections.json").read_text())[0]["keypoints"]) == 12
@@ -138,7 +138,11 @@ def test_quads_are_learned_predicted_exported_and_written_as_keypoints(quads):
     found, written = api.load("run").predict(quads / "val2017/00001.jpg"), table_of("labelled", 4, "train")
     assert found.points.shape == (len(found), 4, 2) and found.draw().size == (96, 72) and len(written.labels) > 10
     assert wbdetr("predict", quads / "val2017", weights="run", format="yolo") == 2
+
+
+def test_points_are_exported_to_onnx(quads):
     runtime = pytest.importorskip("onnxruntime")
+    assert wbdetr(cfg=TINY, data=quads, element="quad", N=0, K=0, dec_layers=1, epochs=1, output_dir="run") == 0
     assert wbdetr("export", weights="run", output="quads.onnx") == 0
     assert runtime.InferenceSession("quads.onnx").get_outputs()[-1].name == "points"
 

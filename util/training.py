@@ -21,8 +21,8 @@ from .tally import Tally
 from .updater import Updater
 
 ESTIMATE_AFTER_STEPS = 20
-# In a timed run, epochs that end this soon after a save share the next one: saving would eat the time to train.
-TIMED_SAVE_SECONDS = 5.0
+# In a timed run, epochs that end soon after a save share the next one: saving would eat the time to train.
+LEAST_SECONDS_BETWEEN_SAVES, PARAMETERS_A_SECOND = 5.0, 1e6
 
 
 class Training:
@@ -97,7 +97,8 @@ class Training:
         if snapshot:
             self.save(snapshot)
         finished = self.schedule.finished(self.state)
-        too_soon = self.config.max_minutes and self.state.seconds - self._saved_at < TIMED_SAVE_SECONDS
+        pause = max(LEAST_SECONDS_BETWEEN_SAVES, sum(map(torch.numel, self.updater.parameters)) / PARAMETERS_A_SECOND)
+        too_soon = self.config.max_minutes and self.state.seconds - self._saved_at < pause
         if finished or self.stopping or not too_soon:
             self.save(LAST)
         if self.stopping and not finished:

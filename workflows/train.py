@@ -23,6 +23,7 @@ from ..util.settings import combine
 from .catalogue import build_element, build_evaluator, build_model
 
 STEPS_FOR_DETR_DECODER = 50_000  # From scratch. The paper's recipe takes 1.8 million.
+WHEATLO_RATE = 1e-5
 GENEROUS_STEPS_A_MINUTE = {"cuda": 600, "mps": 120, "cpu": 120}
 
 
@@ -113,6 +114,8 @@ def _new_model(config: Config, table: AnnotationTable, donor: Checkpoint | None)
             say(f"The class head starts afresh for {some(new)}.")
     elif config.pretrained:
         model.load_pretrained(config.pretrained)
+    elif config.model == "wheatlo" and config.lr <= WHEATLO_RATE:
+        warn("This rate is for a trained extractor. Give one as --pretrained, or use --cfg wheatlo_scratch.")
     elif config.backbone == "resnet50":
         warn("This ResNet-50 is untrained. Add --pretrained imagenet, or --weights facebook/detr-resnet-50.")
     return model

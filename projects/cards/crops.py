@@ -14,7 +14,7 @@ from ...datasets.augment import Looks
 from ...datasets.discover import load_dataset
 from ...datasets.images import load_pixels, resize
 from ...datasets.render import recolour
-from ...datasets.samples import Draw, Sample, Samples
+from ...datasets.samples import Draw, Sample, ScoredSamples
 from ...datasets.table import AnnotationTable
 from ...util.errors import UserError
 from ...util.structures import Size
@@ -64,8 +64,8 @@ def _with_digits(table: AnnotationTable) -> AnnotationTable:
     return replace(table, numbers=np.array(numbers, dtype=str))
 
 
-class Crops(Samples):
-    """A sample for each card that has a number or corners. Also the evaluator of the readings."""
+class Crops(ScoredSamples):
+    """A sample for each card that has a number or corners."""
 
     headline = "exact"
 
@@ -99,9 +99,6 @@ class Crops(Samples):
 
     def score(self, predictions: dict[str, Reading]) -> dict[str, Any]:
         return {"exact": float(np.mean([predictions[self.name(row)].number == self.numbers[row] for row in self.rows]))}
-
-    def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return metrics
 
     def describe(self, metrics: dict[str, Any]) -> str:
         return f"{100 * metrics['exact']:.1f}% of {len(self):,} numbers are read exactly, given their labelled boxes."

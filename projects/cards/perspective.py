@@ -13,7 +13,7 @@ def homography(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     rows = []
     for (x, y), (u, v) in zip(source, target, strict=True):
         rows += [[x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y]]
-    return np.append(np.linalg.lstsq(np.array(rows), target.ravel())[0], 1).reshape(3, 3)
+    return np.append(np.linalg.lstsq(np.array(rows), target.ravel(), rcond=None)[0], 1).reshape(3, 3)
 
 
 def seen_from(tilt: float, axis: float, roll: float, distance: float) -> np.ndarray:

@@ -18,7 +18,7 @@ from ...datasets.discover import announce, open_dataset
 from ...datasets.images import load_pixels, opened, resize, upright_size
 from ...datasets.listing import image_files, name_key, split_in
 from ...datasets.render import recolour
-from ...datasets.samples import Draw, Sample, Samples
+from ...datasets.samples import Draw, Sample, ScoredSamples
 from ...util.console import Progress, warn
 from ...util.errors import UserError, some
 from ...util.structures import ImageBatch, Size
@@ -98,8 +98,15 @@ def scaled_boxes(boxes: Sequence[Sequence[float]], size: Size, to: Size) -> Tens
     return torch.tensor(boxes, dtype=torch.float32) * torch.tensor([to[1] / size[1], to[0] / size[0]] * 2)
 
 
-class Prompted(Samples):
-    """A sample is a photo, a box around each of its masks, and those masks. Also the evaluator of the results."""
+def score(photos: list[Photo], found: dict[str, list[Rle]]) -> dict[str, Any]:
+    """Means over the objects, at each photo's own size. `found` goes by path."""
+    pairs = [pair for photo in photos for pair in zip(found[photo.path], photo.masks, strict=True)]
+    dice, iou = np.mean([masks.overlap(*pair) for pair in pairs], axis=0).tolist()
+    return {"Dice": dice, "IoU": iou}
+
+
+class Prompted(ScoredSamples):
+    """A sample is a photo, a box around each of its masks, and those masks."""
 
     headline = "Dice"
 
@@ -144,13 +151,7 @@ class Prompted(Samples):
         return Prompts(joined, torch.tensor(sizes), torch.cat(boxes), owners)
 
     def score(self, predictions: dict[str, list[Rle]]) -> dict[str, Any]:
-        """Means over the objects, at each photo's own size."""
-        pairs = [pair for photo in self.photos for pair in zip(predictions[photo.path], photo.masks, strict=True)]
-        dice, iou = np.mean([masks.overlap(*pair) for pair in pairs], axis=0).tolist()
-        return {"Dice": dice, "IoU": iou}
-
-    def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return metrics
+        return score(self.photos, predictions)
 
     def describe(self, metrics: dict[str, Any]) -> str:
         return f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}, on {len(self):,} photos"

@@ -11,16 +11,14 @@ from PIL import Image
 from ...datasets.writing import UniqueStems
 from ...inference.drawing import class_colour, draw_objects, sheet, tint
 from ...inference.sources import source_picture
-from ...util.checkpoint import load_checkpoint
 from ...util.console import Progress, say
 from ...util.errors import UserError
 from ...util.files import write_json
-from ...util.run_folder import locate
 from . import masks
-from .data import Photo, Prompted, input_size, open_photos
+from .data import Photo, input_size, open_photos, score
 from .masks import Rle
 from .segmenter import Segmenter
-from .settings import SAM_BASE, AdapterConfig
+from .settings import SAM_BASE
 
 UNTUNED = "untuned"
 PANEL_SIDE, MOST_PICTURES = 400, 50
@@ -45,19 +43,24 @@ def photos_to_score(data: str, images: str, split: str | None) -> list[Photo]:
 
 def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_three: bool, **options: Any) -> None:
     """`options` are `Segmenter`'s. Prompts are the boxes around the true masks."""
-    bases = [load_checkpoint(locate(adapter), AdapterConfig).config["base"] for adapter in adapters]
+    adapted = {adapter: Segmenter(adapter, **options) for adapter in adapters}
+    base = next((each.description["base"] for each in adapted.values()), SAM_BASE)
+    segmenters = {UNTUNED: Segmenter(**{"base": base, **options}), **adapted}
+    found: dict[str, dict[str, list[Rle]]] = {name: {} for name in segmenters}
+    with Progress("Segmenting") as progress:
+        for number, photo in enumerate(photos, 1):
+            boxes, plain = list(map(masks.box_of, photo.masks)), segmenters[UNTUNED].embed(photo.path)
+            for name, segmenter in segmenters.items():
+                facts = segmenter.description
+                same_encoder = name == UNTUNED or (facts["base"], facts["targets"]) == (base, "decoder")
+                embedded = plain if same_encoder else segmenter.embed(photo.path)
+                found[name][photo.path] = segmenter.segment(embedded, boxes, best_of_three)
+            progress.show(number / len(photos))
     results = []
-    for adapter in (None, *dict.fromkeys(adapters)):
-        segmenter = Segmenter(adapter, **options if adapter else {"base": [*bases, SAM_BASE][0], **options})
-        found = {}
-        with Progress(adapter or UNTUNED) as progress:
-            for photo in photos:
-                boxes = list(map(masks.box_of, photo.masks))
-                found[photo.path] = segmenter.segment(segmenter.embed(photo.path), boxes, best_of_three)
-                progress.show(len(found) / len(photos))
-        metrics = Prompted(photos, 0).score(found) | {name: segmenter.description[name] for name in ("rank", "targets")}
-        results.append(Result(adapter or UNTUNED, metrics, found))
-        say(f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}  {results[-1].name}")
+    for name, segmenter in segmenters.items():
+        metrics = score(photos, found[name]) | {key: segmenter.description[key] for key in ("rank", "targets")}
+        results.append(Result(name, metrics, found[name]))
+        say(f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}  {name}")
     write_json(folder / "metrics.json", {result.name: result.metrics for result in results}, indent=2)
     stems = UniqueStems()
     for photo in sorted(photos, key=lambda photo: _dice(results[-1], photo))[:MOST_PICTURES]:
@@ -67,7 +70,7 @@ def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_
 
 
 def _dice(result: Result, photo: Photo) -> float:
-    return Prompted([photo], 0).score(result.found)["Dice"]
+    return score([photo], result.found)["Dice"]
 
 
 def _side_by_side(photo: Photo, results: list[Result]) -> Image.Image:

@@ -14,7 +14,7 @@ from ...datasets.checking import held_out
 from ...datasets.images import load_square
 from ...datasets.listing import image_files
 from ...datasets.loaders import EvalLoader, TrainLoader
-from ...datasets.samples import Draw, Sample, Samples
+from ...datasets.samples import Draw, Sample, ScoredSamples
 from ...runner import Job, launched, run_job, task_settings
 from ...util.errors import UserError
 from ...util.seam import Losses, Trainable
@@ -49,8 +49,8 @@ class WheatOrNot(Trainable):
         return raw.sigmoid().tolist()
 
 
-class Photos(Samples):
-    """Square crops, so that a photo's proportions cannot give its class away. Also the evaluator of their results."""
+class Photos(ScoredSamples):
+    """Square crops, so that a photo's proportions cannot give its class away."""
 
     headline = "accuracy"
 
@@ -78,9 +78,6 @@ class Photos(Samples):
             [(p > 0.5) == kind for path, p in predictions.items() if self.is_wheat[path] == kind] for kind in (0, 1)
         ]
         return {"accuracy": sum(sum(each) / len(each) for each in right) / 2}
-
-    def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        return metrics
 
     def describe(self, metrics: dict[str, Any]) -> str:
         return f"Balanced accuracy on {len(self):,} held-out photos: {100 * metrics['accuracy']:.1f}"
