@@ -1,6 +1,7 @@
 """Picks the command, and turns a user's mistake into a message and an exit code."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -20,7 +21,7 @@ COMMANDS = {
     "cards": "find, straighten and read cards",
     "segment": "turn boxes into masks with SAM, and adapt it with LoRA",
 }
-MISTAKE, STOPPED = 2, 130
+MISTAKE, STOPPED, PIPE_CLOSED = 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return MISTAKE
+    except BrokenPipeError:  # As after `| head`. Python would fail once more, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
     except OSError as error:
         if error.filename is None:
             raise

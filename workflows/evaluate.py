@@ -35,10 +35,10 @@ def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
     with launched(config) as (device, dtype):
         evaluator, result = score_checkpoint(checkpoint, config, device, dtype)
         if distributed.is_main():
-            say(evaluator.describe(result.metrics))
             folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder("eval")
             write_json(folder / "detections.json", evaluator.results(result.predictions))
             write_json(folder / "metrics.json", result.metrics, indent=2)
+            say(evaluator.describe(result.metrics))
             say(f"Wrote detections.json and metrics.json to {folder}")
     return result.metrics
 

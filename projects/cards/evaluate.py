@@ -24,7 +24,7 @@ from .pipeline import Card, CardReader, find_cards
 
 ANGLES = (0, 20, 40, 50, 90)
 FOUND_IOU = 0.5
-WORST_CASES, PANEL_SIDE = 24, 514
+WORST_OF_EACH, PANEL_SIDE = 12, 514
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,9 @@ def report(outcomes: list[Outcome], false_alarms: int, readers: list[str], folde
     write_json(folder / "metrics.json", {"by_angle": summary, "false_alarms": false_alarms, "unflagged": unflagged}, 2)
     stems = UniqueStems()
     (folder / "worst").mkdir(mode=0o700)
-    for place, outcome in enumerate(wrong[:WORST_CASES], 1):
+    # Each stage gets its share, so that many misses do not hide the misreadings.
+    missed, misread = ([each for each in wrong if bool(each.readings) == found] for found in (False, True))
+    for place, outcome in enumerate(missed[:WORST_OF_EACH] + misread[:WORST_OF_EACH], 1):
         _picture(outcome, first).save(folder / "worst" / f"{place:02}-{stems(outcome.path)}.jpg", quality=90)
     rows = [["degrees", "cards", "found", *readers]]
     for title, row in summary.items():
