@@ -3,7 +3,8 @@
     python benchmarks/ablate.py benchmarks/grids/small.yaml --data DIR DIR --output_dir runs/study --jobs 2
     python benchmarks/ablate.py benchmarks/grids/coco.yaml --data data/coco --output_dir runs/coco --processes 8
 
-Any other flag goes to every run. A grid names a preset (`cfg`), perhaps a number of `steps`, and `rows` of settings.
+Any other flag goes to every run. A grid names a preset (`cfg`), and has `rows` of settings. It may
+add `settings` that all rows share, and a number of `steps` for each run.
 """
 
 import argparse
@@ -51,9 +52,10 @@ def plan(grid: dict[str, Any], args: argparse.Namespace) -> list[Run]:
     images = {data: len(open_dataset(data).split("train")) for data in args.data} if "steps" in grid else {}
     runs = []
     for seed, data, (row, changes) in product(range(args.seeds), args.data, grid["rows"].items()):
-        settings = {"cfg": grid["cfg"], **checked(changes), "seed": seed}
+        changed = checked(grid.get("settings", {}) | changes)
+        settings = {"cfg": grid["cfg"], **changed, "seed": seed}
         if images:
-            step = Config(**read_settings(grid["cfg"]) | checked(changes)).effective_batch
+            step = Config(**read_settings(grid["cfg"]) | changed).effective_batch
             epochs = max(1, round(int(grid["steps"]) / math.ceil(images[data] / step)))
             settings |= {"epochs": epochs, "eval_every": epochs}
         folder = args.output_dir / data.name / re.sub(r"\W+", "_", row).strip("_") / f"seed{seed}"

@@ -2,7 +2,7 @@
 # docs/results.md measures each ingredient, and docs/training.md says how the data settles the `auto` values.
 N: 3
 K: 1
-patch_size: 16
+patch_size: 8
 patch_step: 8
 out_stride: 32
 token_dim: 64
@@ -12,7 +12,7 @@ nheads: 4
 ffn_ratio: 2
 gate_reduction: 32
 feature_ratio: 0.5
-position_embedding: local
+position_embedding: sine
 pre_norm: true
 
 decoder: box_aware

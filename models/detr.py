@@ -50,9 +50,15 @@ class Detr(Detector):
         getattr(self.encoder.stem, "load_pretrained", super().load_pretrained)(source)
 
     def compile_encoder(self) -> None:
-        """Layer by layer, so that layers of one kind share their code, and for images of any size."""
+        """Layer by layer, so that layers of one kind share their code, and for images of any size.
+
+        On a CPU only the Performer's chain of elementwise steps gains. The rest would lose its cache-sized pieces.
+        """
+        on_cpu = next(self.parameters()).device.type == "cpu"
         for module in self.encoder.modules():
-            if isinstance(module, EncoderLayer):
+            if on_cpu and isinstance(module, PerformerAttention):
+                module.attend = torch.compile(module.attend, dynamic=True)  # type: ignore[method-assign]
+            elif not on_cpu and isinstance(module, EncoderLayer):
                 module.compile(dynamic=True)
 
     def count(self, targets: Sequence[Instances]) -> list[float]:

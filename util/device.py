@@ -15,7 +15,8 @@ from .structures import Batch
 
 CPU_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 CPU_HAS_BF16 = CPU_HAS_AMX or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+NEVER = -1
 
 
 def pick_device(name: str) -> torch.device:
@@ -111,7 +112,7 @@ def tune_process() -> None:
     torch.set_flush_denormal(True)
     if platform.libc_ver()[0] == "glibc":
         # Or freed activations go back to the kernel, and faulting them in again takes a fifth of a forward pass.
-        for option, size in ((M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 1 << 30)):
+        for option, size in ((M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, NEVER)):
             ctypes.CDLL(None).mallopt(option, size)
     torch.backends.cuda.matmul.allow_tf32 = True
     # Choosing a cuDNN plan for each new image size is slow, and its masked kernel can give NaN (pytorch#196678).

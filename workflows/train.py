@@ -49,7 +49,7 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         config, chosen = _fit_to_data(config, train_table, val_table, saved)
         model = restore_model(build_model, config, saved) if saved else _new_model(config, train_table, donor)
         if config.compile:
-            model.compile_encoder()
+            model.to(device).compile_encoder()
         training = train_loader(train_table.relabelled(classes), config, device)
         validation = eval_loader(val_table.relabelled(classes), config, device)
         warning = "" if saved or donor else _too_few_steps(config, training.steps_per_epoch, device)

@@ -1,8 +1,10 @@
-# The paper's claims at small scale. Every row is `quick` with a few settings changed, trained for equal steps.
+# The paper's claims at small scale. Every row is `quick` with the shared settings and a few of its own,
+# trained for equal steps.
 cfg: quick
-steps: 1000
+steps: 800
+settings: {patch_size: 16, position_embedding: local}
 rows:
-  quick: {}
+  base: {}
   plain T2T: {backbone: t2t}
   # Four layers on one grid of stride 16, so that only the number of LIE-T2T merges changes.
   N 0: {N: 0, K: 4, patch_step: 16, out_stride: 16, token_dim: 128}

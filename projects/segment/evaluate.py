@@ -83,7 +83,7 @@ def _side_by_side(photo: Photo, results: list[Result]) -> Image.Image:
         small = draw_masks(picture.copy(), rles).resize(input_size(photo.size, PANEL_SIDE)[::-1])
         return draw_objects(small, [[0, 0, *small.size]], [caption], [(225, 225, 225)])
 
-    return sheet((panel(*each) for each in panels), columns=5)
+    return sheet((panel(*each) for each in panels), columns=3)
 
 
 def draw_masks(picture: Image.Image, rles: Sequence[Rle]) -> Image.Image:
