@@ -29,9 +29,9 @@ from wbdetr.datasets.scoring import METRICS, BoxEvaluator
 from wbdetr.models import kernels
 from wbdetr.util.structures import Instances
 
-# The first of each is the size that the targets name. The others were not used while optimising.
+# The first of each is the size that the targets name. The last was not used while optimising.
 PHOTOS = {"800x1066": ((480, 640), 800), "608x911": ((427, 640), 608)}
-STEPS = {"2 x 640x864": (2, (640, 864)), "3 x 480x725": (3, (480, 725))}
+STEPS = {"2 x 640x864": (2, (640, 864)), "3 x 480x725": (3, (480, 725)), "1 x 736x992": (1, (736, 992))}
 FP32, BF16 = {"precision": "fp32"}, {"precision": "bf16"}
 
 

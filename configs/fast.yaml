@@ -8,7 +8,7 @@ token_dim: 64
 token_growth: 2
 hidden_dim: 256
 nheads: 8
-position_embedding: sine
+position_embedding: local
 pre_norm: true
 
 decoder: box_aware

@@ -12,7 +12,7 @@ nheads: 4
 ffn_ratio: 2
 gate_reduction: 32
 feature_ratio: 0.5
-position_embedding: sine
+position_embedding: local
 pre_norm: true
 
 decoder: box_aware

@@ -1,5 +1,6 @@
 """Points on objects: reading COCO's keypoints, and what mirroring an image does to their order."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -18,15 +19,19 @@ def read_points(draft: Draft, count: int) -> np.ndarray:
     """[objects, count, 2] in the draft's order, NaN where a point is not labelled."""
     points = np.full((len(draft.objects) // OBJECT_FIELDS, count, 2), np.nan)
     for row, values in draft.keypoints.items():
-        if len(values) != 3 * count:
+        if not (isinstance(values, list) and len(values) == 3 * count and all(map(_is_number, values))):
             path = draft.paths[int(draft.objects[row * OBJECT_FIELDS])]
             raise UserError(
-                f"An object in {path} has {len(values)} numbers as its keypoints, and this needs {3 * count}: "
+                f"An object in {path} has other keypoints than this needs, a flat list of {3 * count} numbers: "
                 f"x, y and visibility for {'one point' if count == 1 else f'each of {count} points'}."
             )
-        triples = np.reshape(values, (count, 3))
+        triples = np.array(values, dtype=float).reshape(count, 3)
         points[row] = np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)
     return points
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def boxes_for_bare_points(boxes: np.ndarray, points: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -7,7 +7,22 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from helpers import RETINANET, TINY, WHEATLO, log_of, noise, objects, saved, shaken, tiny_config, tiny_model, wbdetr
+from helpers import (
+    RETINANET,
+    TINY,
+    WHEATLO,
+    finish,
+    launcher,
+    log_of,
+    noise,
+    objects,
+    saved,
+    shaken,
+    start,
+    tiny_config,
+    tiny_model,
+    wbdetr,
+)
 from torchvision.models.detection import RetinaNet
 from torchvision.ops import box_iou
 
@@ -133,6 +148,13 @@ def test_wheatlos_two_stages_change_the_images_the_augmentation_and_the_weights(
     for progress, share in ((0.2, 0.5), (0.4, 0.8)):
         changed = [augment(0, Random(seed), progress) != augment.base(0) for seed in range(500)]
         assert np.mean(changed) == pytest.approx(share, abs=0.06)
+
+
+def test_two_processes_share_a_short_first_stage_and_score_what_they_save(shapes):
+    settings = TINY_WHEATLO | {"epochs": 2, "first_stage_images": 3, "batch_size": 1, "effective_batch": 2}
+    finish(start(through=launcher(2), data=shapes, output_dir="run", precision="fp32", **settings))
+    assert saved("run")["training"]["state"]["step"] == 2 + 5
+    assert api.evaluate("run/checkpoint.pth", device="cpu") == saved("run")["metrics"]
 
 
 def test_anchors_are_fitted_to_the_data_or_read_as_people_type_them(shapes, tmp_path, capsys):

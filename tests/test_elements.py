@@ -125,7 +125,9 @@ def test_keypoints_need_no_box_and_mistakes_in_them_are_named(own_shapes, capsys
     assert wbdetr(cfg=TINY, data=own_shapes, element="quad") == 2 and "keypoints" in capsys.readouterr().err
     edit_coco(own_shapes, "val", as_points)
     assert np.allclose(table_of(own_shapes, 1).points[:, 0], before.boxes[:, :2] + [3, 4])
-    assert wbdetr(cfg=TINY, data=own_shapes, element="quad") == 2 and "needs 12" in capsys.readouterr().err
+    assert wbdetr(cfg=TINY, data=own_shapes, element="quad") == 2 and "12 numbers" in capsys.readouterr().err
+    edit_coco(own_shapes, "train", lambda coco: coco["annotations"][0].update(keypoints=[[1, 2]]))
+    assert len(table_of(own_shapes, 0, "train")) == 10  # Boxes do not mind.
 
 
 def test_quads_are_learned_predicted_and_written_as_keypoints(quads):

@@ -32,6 +32,7 @@ ANCHOR_MODELS = {
     "retinanet": {"model", "element", "num_queries", "hidden_dim", "anchor_size", "resnet_depth"},
     "wheatlo": {"model", "element", "num_queries", "out_stride", "anchors", "darknet_width"},
 }
+DETR_ONLY = ("set_cost_class", "set_cost_bbox", "set_cost_giou", "giou_loss_coef", "no_aux_loss", "grad_checkpoint")
 ANCHOR_MODELS_ONLY = ("resnet_depth", "anchors", "darknet_width")
 
 
@@ -105,7 +106,7 @@ def combine(
 
 def _refuse_if_unread(name: str, config: Config) -> None:
     """A typed flag that would change nothing is a mistake."""
-    if config.model in ANCHOR_MODELS and name in names_in(Architecture) - ANCHOR_MODELS[config.model]:
+    if config.model in ANCHOR_MODELS and name in {*names_in(Architecture), *DETR_ONLY} - ANCHOR_MODELS[config.model]:
         raise UserError(f"--{name} does not apply to {config.model}.")
     if config.model != "detr":
         return

@@ -2,7 +2,7 @@
 # trained for equal steps.
 cfg: quick
 steps: 800
-settings: {patch_size: 16, position_embedding: local}
+settings: {patch_size: 16}
 rows:
   base: {}
   plain T2T: {backbone: t2t}

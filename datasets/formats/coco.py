@@ -81,7 +81,7 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
             raise UserError(f"{path}: a box has category_id {category_id}, which is not among {some(list(labels))}.")
         if image_id not in images:
             raise UserError(f"{path}: a box has image_id {image_id}, which is not among the file's images.")
-        keypoints = list(map(float, row.get("keypoints") or ()))
+        keypoints = row.get("keypoints")  # Checked only by a run that needs them.
         x, y, width, height = map(float, row.get("bbox") or (_around(keypoints) if keypoints else row["bbox"]))
         if (image := images[image_id]) is not None:
             crowd, area = bool(int(row.get("iscrowd") or 0)), float(row.get("area") or 0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...datasets.augment import Looks
 from ...datasets.discover import announce, open_dataset
 from ...datasets.images import load_pixels, opened, resize, upright_size
-from ...datasets.listing import image_files, name_key, split_in
+from ...datasets.listing import image_files, name_key, split_in, suffix_of, walk
 from ...datasets.render import recolour
 from ...datasets.samples import Draw, Sample, ScoredSamples
 from ...util.console import Progress, warn
@@ -45,6 +45,8 @@ def open_photos(data: str, images: str = "") -> dict[str, list[Photo]]:
     root = Path(os.path.abspath(Path(data).expanduser()))
     files = image_files(root) if root.is_dir() and not images else []
     has_masks = any("masks" in os.path.relpath(path, root).lower().split(os.sep) for path in files)
+    if files and not has_masks and not any(suffix_of(path) == ".json" for path in walk(root)):
+        raise UserError(f"{data} has neither a masks/ folder beside images/, nor a COCO JSON file.")
     splits = _from_folders(root, files) if has_masks else _from_coco(data, images)
     if bare := [photo.path for photos in splits.values() for photo in photos if not photo.masks]:
         if len(bare) == sum(map(len, splits.values())):
