@@ -22,7 +22,7 @@ DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
 
 MAX_ZOOM = 1.5
-CALM_ZOOM = 1.2  # Training ends on whole scenes: no mosaics, stretches or blends, and less zoom.
+CALM_ZOOM = 1.2  # Training ends on whole scenes: no mosaics or stretches, and less zoom.
 
 
 class Colour(NamedTuple):
@@ -150,7 +150,7 @@ class MosaicAugment:
         images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
         placements = [self._fill(*choice, calm, random) for choice in zip(cells, images, strict=True)]
         veil = None
-        if self.blend and not calm:
+        if self.blend:  # To the end, or the calm part would be learned by heart.
             other = random.randrange(len(self.base.table))
             whole = self.base(other).placements[0]._replace(place=(0, 0, width, height))
             veil = whole, random.uniform(0, self.blend)

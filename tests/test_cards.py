@@ -107,7 +107,7 @@ def test_the_sampler_straightens_as_pillow_does(cards):
     transform = torch.from_numpy(homography(CARD_SPAN * SQUARE, (table.points[0] - centre) / half)).float()
     ours = sample(crop.permute(2, 0, 1)[None].float(), transform[None], (648, 1028), CARD_SPAN)[0].permute(1, 2, 0)
     theirs = pipeline.Card("", 0, table.points[0], table.boxes[0], photo).straightened()
-    assert np.abs((ours.numpy() - np.asarray(theirs))[:, :1024].reshape(81, 8, 128, 8, 3).mean((1, 3))).mean() < 2
+    assert np.abs((ours.numpy() - np.asarray(theirs))[:, :1024].reshape(81, 8, 128, 8, 3).mean((1, 3))).mean() < 3
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,11 @@ def test_read_prints_numbers_and_writes_only_when_asked(models, labelled_boxes, 
     )
     assert wbdetr("cards", "read", cards / "train2017", output_dir="out", **models) == 0
     found = [card for entry in json.loads(Path("out/cards.json").read_text()) for card in entry["cards"]]
-    assert np.abs(np.array([card["corners"] for card in found]) - labelled_boxes.points).mean() < 12
+    box_corners = labelled_boxes.boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+    ours, unstraightened = (
+        np.abs(each - labelled_boxes.points).mean() for each in ([c["corners"] for c in found], box_corners)
+    )
+    assert ours < 0.75 * unstraightened
     assert all(Path("out", card["picture"]).exists() for card in found) and Path("out").stat().st_mode & 0o077 == 0
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import batched_nms
 
+from ...util.device import full_precision
 from ...util.seam import Role
 from ...util.structures import ImageBatch, Instances, Size
 from ..boxes import box_scale, to_corners
@@ -19,6 +21,7 @@ from ..normalise import Normalise
 NMS_IOU = 0.5
 LEAST_SCORE = 0.005
 CANDIDATES_PER_DETECTION = 10
+ONE_COLUMN_PIXELS = 64  # The coarsest grid that is halved again.
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,10 @@ class AnchorDetector(Detector):
         return Candidates(changes, logits, anchors, valid, images.sizes)
 
     def _look(self, planes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        changes, logits, anchors = self.look(planes)
+        # On a CPU, torch's bf16 gradient of a strided convolution over a single column is unwritten memory.
+        risky = self.training and planes.is_cpu and planes.shape[3] <= ONE_COLUMN_PIXELS
+        with full_precision(planes) if risky else nullcontext():
+            changes, logits, anchors = self.look(planes)
         return changes.float(), logits.float(), anchors.expand(len(planes), -1, -1)
 
     def decode(self, raw: Candidates, sizes: Sequence[Size]) -> list[Instances]:
