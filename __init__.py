@@ -4,13 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .util.config import Config
+    from .models.accelerate import accelerate
+    from .models.build import build_model
+    from .settings.config import Config
     from .util.errors import UserError
+    from .util.structures import ImageBatch
     from .workflows.api import evaluate, load, train
-    from .workflows.catalogue import build_model
 
-__all__ = ["Config", "UserError", "build_model", "evaluate", "load", "train"]
-_HOMES = {"Config": ".util.config", "UserError": ".util.errors", "build_model": ".workflows.catalogue"}
+__all__ = ["Config", "ImageBatch", "UserError", "accelerate", "build_model", "evaluate", "load", "train"]
+_HOMES = {
+    "Config": ".settings.config",
+    "ImageBatch": ".util.structures",
+    "UserError": ".util.errors",
+    "accelerate": ".models.accelerate",
+    "build_model": ".models.build",
+}
 
 
 def __getattr__(name: str) -> Any:

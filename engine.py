@@ -1,4 +1,4 @@
-"""The only training loop. It knows nothing of boxes: see `util/seam.py` for what it asks of a model."""
+"""The only training loop. It knows nothing of boxes: see `util/interface.py` for what it asks of a model."""
 
 from collections import Counter
 from contextlib import closing, nullcontext
@@ -9,16 +9,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 
+from .training.metric_logger import MetricLogger
+from .training.signals import StopRequest
+from .training.training import Training
 from .util import distributed
+from .util.checkpoint import BEST, LAST
 from .util.console import Progress, duration, say
 from .util.device import autocast, on_device, seed_device
 from .util.errors import Interrupted
-from .util.run_folder import BEST, LAST
-from .util.seam import EvalLoader, Evaluator, Trainable, TrainLoader
-from .util.signals import StopRequest
+from .util.interface import EvalLoader, Evaluator, Trainable, TrainLoader
 from .util.structures import Batch
-from .util.tally import Tally
-from .util.training import Training
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def train_one_epoch(training: Training, loader: TrainLoader, progress: Progress)
     """Runs what is left of the current epoch, or of the time. Returns the epoch's means."""
     model, state, schedule = training.model, training.state, training.schedule
     model.train()
-    tally = Tally(state)
+    metric_logger = MetricLogger(state)
     steps = loader.steps(state.epoch, state.epoch_step, lambda step: schedule.progress(state, step))
     with closing(steps):
         while not schedule.epoch_over(state):
@@ -72,18 +72,20 @@ def train_one_epoch(training: Training, loader: TrainLoader, progress: Progress)
             logged = accumulate_gradients(training, batches, totals)
             rate = schedule.rate_factor(state)
             with record_function("optimiser"):
-                norm = training.updater.step(rate)
-            tally.add(logged, norm, rate * training.config.lr, [image for batch in batches for image in batch.ids])
+                norm = training.optimiser.step(rate)
+            metric_logger.add(
+                logged, norm, rate * training.config.lr, [image for batch in batches for image in batch.ids]
+            )
             state.step += 1
             state.epoch_step += 1
-            training.after_step(progress, tally)
+            training.after_step(progress, metric_logger)
             if training.stopping or training.save_due:
-                tally.settle()
+                metric_logger.settle()
                 training.save(LAST)
             if training.stopping:
                 raise Interrupted
-    tally.settle()
-    return tally.means()
+    metric_logger.settle()
+    return metric_logger.means()
 
 
 @torch.no_grad()
@@ -109,7 +111,7 @@ def evaluate(
             values = {"loss": torch.stack(list(losses.values())).sum(), **losses, **losses.notes}
             shares = torch.stack(list(values.values())) * len(batch.ids) / loader.images
             sums.update(dict(zip(values, shares.tolist(), strict=True)))
-            predictions.update(zip(batch.ids, model.decode(raw, batch.sizes), strict=True))
+            predictions.update(zip(batch.ids, model.decode_for_scoring(raw, batch.original_sizes), strict=True))
             progress.show(number / len(loader))
     if distributed.add_up([len(predictions)])[0] < loader.images:
         raise Interrupted
@@ -129,7 +131,7 @@ def fit(training: Training, train_loader: TrainLoader, val_loader: EvalLoader, e
             entry = {f"train_{name}": mean for name, mean in train_one_epoch(training, train_loader, progress).items()}
             if schedule.evaluation_due(state, val_loader.images / train_loader.images):
                 entry |= _validate(training, val_loader, evaluator)
-            size = sum(parameter.numel() for parameter in training.updater.parameters)
+            size = sum(parameter.numel() for parameter in training.optimiser.parameters)
             training.run.log(entry | {"epoch": state.epoch, "n_parameters": size, "seconds": round(state.seconds, 2)})
             training.close_epoch()
     if schedule.out_of_patience(state):

@@ -9,18 +9,20 @@ from typing import Any, TypeVar
 import torch
 
 from . import engine
-from .datasets.loaders import EvalLoader, TrainLoader
+from .datasets.loading.loaders import EvalLoader
+from .settings.resolve import refuse_contradictions
+from .settings.run import RunConfig
+from .settings.schema import architecture_names, settings_of
+from .training.run_folder import open_run
+from .training.schedule import Schedule
+from .training.training import Training
 from .util import distributed
-from .util.checkpoint import Checkpoint, load_checkpoint
+from .util.checkpoint import BEST, LAST, Checkpoint, load_checkpoint, locate
 from .util.console import say, warn
 from .util.device import explaining_memory, pick_device, pick_dtype
 from .util.errors import Interrupted, UserError
-from .util.run_config import RunConfig
-from .util.run_folder import BEST, LAST, locate, open_run
-from .util.schedule import Schedule
-from .util.seam import Evaluator, Trainable
+from .util.interface import Evaluator, Trainable, TrainLoader
 from .util.structures import Category
-from .util.training import Training
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -65,13 +67,11 @@ def find_resumed(given: Mapping[str, Any], open_checkpoint: Callable[[Path], Che
     return Resumed(path, checkpoint)
 
 
-def task_settings(schema: type[C], given: Mapping[str, Any], fixed: tuple[str, ...]) -> tuple[C, Resumed | None]:
-    """A project's settings, over those of the run that they resume. `fixed` are those that shape its model."""
-    resumed = find_resumed(given, lambda path: load_checkpoint(path, schema))
-    saved = resumed.checkpoint.config if resumed else {}
-    for name in fixed:
-        if name in given and saved.get(name, given[name]) != given[name]:
-            raise UserError(f"--{name} {given[name]} contradicts the checkpoint, which was built with {saved[name]}.")
+def task_settings(schema: type[C], given: Mapping[str, Any]) -> tuple[C, Resumed | None]:
+    """A project's settings, over those of the run that they resume."""
+    resumed = find_resumed(given, lambda path: load_checkpoint(path, schema.KIND))
+    saved = schema.restored(resumed.checkpoint.config).stored() if resumed else {}
+    refuse_contradictions(architecture_names(settings_of(schema).values()), given, saved)
     config = schema(**{**saved, **given})
     if not (config.epochs or config.max_minutes):
         raise UserError("--epochs auto needs --max_minutes, or the run would never end.")
@@ -109,7 +109,7 @@ def run_job(job: Job, config: RunConfig, device: torch.device, dtype: torch.dtyp
         say(f"Resuming {run.path} at step {state.step}." if resumed else f"Saving to {run.path}")
         training = Training(job.model.to(device), config, steps, run, device, dtype, saved)
         try:
-            with closing(job.train_loader.workers), closing(job.val_loader.workers):
+            with closing(job.train_loader), closing(job.val_loader.workers):
                 engine.fit(training, job.train_loader, job.val_loader, job.evaluator)
         except Interrupted:
             say(f"Stopped and saved. Continue with --resume {run.path / LAST}")

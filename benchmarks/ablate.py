@@ -26,10 +26,10 @@ from harness import ROOT, markdown_table, median_seconds
 from matplotlib.figure import Figure
 
 from wbdetr import Config, UserError, build_model
-from wbdetr.datasets.discover import open_dataset
+from wbdetr.datasets.formats.discover import open_dataset
+from wbdetr.settings.resolve import checked, read_settings
+from wbdetr.training.run_folder import LOG, read_log
 from wbdetr.util.files import read_json, read_yaml, write_json, write_text
-from wbdetr.util.run_folder import LOG, read_log
-from wbdetr.util.settings import checked, read_settings
 
 COST_CLASSES, COST_PROPORTION = 7, 0.75
 

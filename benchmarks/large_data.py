@@ -14,9 +14,9 @@ from harness import generated_table, peak_gigabytes, print_table
 from workloads import write_photo
 
 from wbdetr import Config
-from wbdetr.datasets.detection import train_loader
-from wbdetr.datasets.discover import open_dataset
-from wbdetr.datasets.scoring import BoxEvaluator
+from wbdetr.datasets.formats.discover import open_dataset
+from wbdetr.datasets.loading.detection import train_loader
+from wbdetr.datasets.scoring.boxes import BoxEvaluator
 
 LINKS_TO_A_FILE = 50_000  # File systems limit them.
 

@@ -14,9 +14,9 @@ from large_data import link_photos
 import wbdetr
 from wbdetr.commands.dispatch import main
 from wbdetr.inference.predictor import BATCH_PIXELS
+from wbdetr.settings.resolve import read_settings
 from wbdetr.util.checkpoint import Checkpoint, save_checkpoint
 from wbdetr.util.device import tune_process
-from wbdetr.util.settings import read_settings
 from wbdetr.util.structures import Category
 
 PHOTOS, BOXES = 200, 10

@@ -23,10 +23,10 @@ from harness import ROOT, generated_table, median_seconds, peak_gigabytes, print
 from PIL import Image
 
 from wbdetr import Config, build_model
-from wbdetr.datasets.detection import train_loader
-from wbdetr.datasets.discover import open_dataset
-from wbdetr.datasets.scoring import METRICS, BoxEvaluator
-from wbdetr.models import kernels
+from wbdetr.datasets.formats.discover import open_dataset
+from wbdetr.datasets.loading.detection import train_loader
+from wbdetr.datasets.scoring.boxes import METRICS, BoxEvaluator
+from wbdetr.models.accelerate import kernels
 from wbdetr.util.structures import Instances
 
 # The first of each is the size that the targets name. The last was not used while optimising.

@@ -3,22 +3,19 @@
 import random
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import harness  # noqa: F401
 import numpy as np
 import torch
 from PIL import Image, ImageFilter
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from wbdetr import Config, build_model
+from wbdetr import Config, accelerate, build_model
 from wbdetr.inference.predictor import Predictor
-from wbdetr.models import kernels
+from wbdetr.training.optimiser import Optimiser
 from wbdetr.util.checkpoint import Checkpoint
 from wbdetr.util.device import autocast, pick_dtype, tune_process
 from wbdetr.util.structures import Category, ImageBatch, Instances, Size
-from wbdetr.util.updater import Updater
 
 Work = Callable[[], object]
 CLASSES, OBJECTS = 91, 7
@@ -33,8 +30,7 @@ def write_photo(path: Path, size: Size, seed: int = 0) -> Path:
 
 def gmacs(model: torch.nn.Module, size: Size) -> float:
     """Billions of multiply-adds in the matrix products of one image."""
-    plain_products = mock.patch.object(kernels, "HAS_ONEDNN", False)  # The counter knows only the plain operations.
-    with plain_products, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter:
         model.eval()(ImageBatch.of([torch.zeros(*size, 3, dtype=torch.uint8)]))
     return counter.get_total_flops() / 2e9
 
@@ -48,9 +44,7 @@ def our_prediction(config: Config, photo: Path) -> Work:
     """From the JPEG file to boxes."""
     tune_process()
     classes = [Category(number, str(number)) for number in range(CLASSES)]
-    predictor = Predictor(
-        Checkpoint(build_model(config, CLASSES).state_dict(), config.stored(), classes), config, build_model
-    )
+    predictor = Predictor(Checkpoint(build_model(config, CLASSES).state_dict(), config.stored(), classes), config)
     return lambda: predictor.predict(photo)
 
 
@@ -59,9 +53,8 @@ def our_step(config: Config, batch: int, size: Size) -> Work:
     tune_process()
     device = torch.device(config.device)
     dtype, model = pick_dtype(config.precision, device), build_model(config, CLASSES).to(device)
-    if config.compile:
-        model.compile_encoder()
-    updater = Updater(model, config, dtype)
+    accelerate(model, config)
+    optimiser = Optimiser(model, config, dtype)
     # One image is a little narrower, so that the masks are timed too.
     images = ImageBatch.of(
         [torch.randint(256, (size[0], size[1] - 8 * (i == 1), 3), dtype=torch.uint8) for i in range(batch)]
@@ -74,7 +67,7 @@ def our_step(config: Config, batch: int, size: Size) -> Work:
         with autocast(device, dtype):
             raw = model(images.to(device))
         torch.stack(list(model.loss(raw, targets).values())).sum().backward()
-        updater.step(1.0)
+        optimiser.step(1.0)
 
     return step
 

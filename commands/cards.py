@@ -59,7 +59,7 @@ def read(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", dest="folder", help="also write cards.json and the straightened pictures here")
     args, detector, options = _read_with_models(parser, argv)
 
-    from ..datasets.listing import image_files
+    from ..datasets.formats.listing import image_files
     from ..projects.cards.pipeline import CardReader
     from ..projects.cards.read import read_photos
 

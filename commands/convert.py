@@ -17,8 +17,8 @@ def run(argv: Sequence[str]) -> int:
     if folder.resolve().is_relative_to(Path(args.data).expanduser().resolve()):
         raise UserError(f"--output_dir {folder} lies inside the dataset, which would then hold two. Choose another.")
 
-    from ..datasets.discover import announce, open_dataset
-    from ..datasets.writing import require_empty, write_coco
+    from ..datasets.formats.discover import announce, open_dataset
+    from ..datasets.formats.writing import require_empty, write_coco
 
     require_empty(folder)
     dataset = announce(open_dataset(args.data, args.images, keypoints=max(0, args.keypoints)))

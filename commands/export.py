@@ -16,13 +16,12 @@ def run(argv: Sequence[str]) -> int:
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another --output.")
 
-    from ..inference.export import CHECKED_SHAPES, TOLERANCE, export
+    from ..inference.export.onnx import CHECKED_SHAPES, TOLERANCE, export
     from ..models.weights import open_checkpoint
-    from ..util.settings import combine
-    from ..workflows.catalogue import build_model
+    from ..settings.resolve import combine
 
     checkpoint = open_checkpoint(args.checkpoint)
-    export(build_model, checkpoint, combine({}, typed_settings(args), checkpoint), output)
+    export(checkpoint, combine({}, typed_settings(args), checkpoint), output)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
     if output.suffix == ".onnx":
         print(f"onnxruntime agrees with PyTorch within {TOLERANCE} at {len(CHECKED_SHAPES)} other shapes.")

@@ -6,10 +6,12 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..util.config import SETTINGS, Config
+from ..settings.config import Config, all_settings
+from ..settings.resolve import ALIASES, REFUSED, checked, read_settings
+from ..settings.schema import choices_of, names_in
 from ..util.errors import UserError, suggestion
-from ..util.schema import choices_of, names_in
-from ..util.settings import ALIASES, REFUSED, checked, read_settings
+
+SETTINGS = all_settings()
 
 
 class Parser(argparse.ArgumentParser):
@@ -99,13 +101,14 @@ Action = Callable[[Parser, Sequence[str]], None]
 
 def typed_settings(args: argparse.Namespace, schema: type = Config) -> dict[str, Any]:
     """The settings among the parsed flags, checked."""
-    return checked({name: value for name, value in vars(args).items() if name in names_in(schema)}, "--", schema)
+    names = all_settings(getattr(args, "plugin", "")) if schema is Config else names_in(schema)
+    return checked({name: value for name, value in vars(args).items() if name in names}, "--", schema)
 
 
 def output_folder(given: str | Path | None, kind: str) -> Path:
     """The folder that was asked for, if it is empty, or a new one under runs/."""
-    from ..datasets.writing import require_empty
-    from ..util.run_folder import new_folder
+    from ..datasets.formats.writing import require_empty
+    from ..util.files import new_folder
 
     folder = Path(given).expanduser() if given else new_folder(kind)
     require_empty(folder)

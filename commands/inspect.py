@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..settings.resolve import combine, read_settings
 from ..util.errors import UserError
-from ..util.settings import combine, read_settings
 from .flags import Parser, typed_settings
 
 
@@ -14,12 +14,13 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--cfg", default="quick", help="the settings whose augmentation to show (default: quick)")
     parser.add_named_settings("Settings", "output_dir", "element", "classes", "plugin", "tile", "seed")
     args = parser.read(argv)
-    config = combine(read_settings(args.cfg), typed_settings(args) | {"coco_path": args.data})
+    config = combine(
+        read_settings(args.cfg, plugin=getattr(args, "plugin", "")), typed_settings(args) | {"coco_path": args.data}
+    )
 
-    from ..datasets.detection import load_data
-    from ..util.files import replacing
-    from ..util.run_folder import new_folder
-    from ..workflows.catalogue import build_element
+    from ..datasets.loading.detection import load_data
+    from ..models.build import build_element
+    from ..util.files import new_folder, replacing
     from ..workflows.inspect import describe, sample_sheet
 
     dataset = load_data(config, build_element(config).keypoints)

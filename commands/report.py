@@ -17,9 +17,8 @@ def run(argv: Sequence[str]) -> int:
     if args.output and args.output.suffix.lower() not in (".html", ".htm"):
         parser.error(f"--output {args.output} must end in .html")
 
-    from ..util.files import write_text
-    from ..util.run_folder import new_folder
-    from ..workflows.report import build_report
+    from ..util.files import new_folder, write_text
+    from ..workflows.report.build import build_report
 
     page = build_report(args.runs, settings, args.curves_only)
     output = args.output.expanduser() if args.output else new_folder("report") / "report.html"

@@ -62,7 +62,7 @@ def predict(parser: Parser, argv: Sequence[str]) -> None:
     if bool(args.box) == bool(args.checkpoint):
         parser.error("give either --box, or a detector as --weights")
 
-    from ..datasets.listing import image_files
+    from ..datasets.formats.listing import image_files
     from ..projects.segment.predict import write_masks
     from ..projects.segment.segmenter import Segmenter
     from ..workflows.api import load

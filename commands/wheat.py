@@ -31,8 +31,8 @@ def score(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--split", dest="part", choices=("train", "val", "test"), default="val", help="(default: val)")
     args = _read_with_detector(parser, argv, "classes")
 
-    from ..datasets.detection import narrowed
-    from ..datasets.discover import load_dataset
+    from ..datasets.formats.discover import load_dataset
+    from ..datasets.loading.detection import narrowed
     from ..projects.wheat import competition
     from ..workflows.api import load
 
@@ -52,7 +52,7 @@ def submit(parser: Parser, argv: Sequence[str]) -> None:
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another --output.")
 
-    from ..datasets.listing import image_files
+    from ..datasets.formats.listing import image_files
     from ..projects.wheat import competition
     from ..workflows.api import load
 

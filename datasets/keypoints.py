@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ..util.console import warn
 from ..util.errors import UserError
-from .draft import OBJECT_FIELDS, Draft
+from .formats.draft import OBJECT_FIELDS, Draft
 from .table import AnnotationTable
 
 BARE_POINT_SIDE = 0.05  # A point that comes without a box gets one of this share of its image's long side.

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from ..util.files import write_json
-from .evaluator import as_keypoints
-from .writing import require_empty
+from .formats.writing import require_empty
+from .scoring.evaluator import as_keypoints
 
 NAMES = ("circle", "square", "triangle")
 OVERSAMPLING = 2  # Drawn larger and then reduced, for smooth edges.

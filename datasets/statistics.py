@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..util.config import Config
+from ..settings.config import Config
+from .geometry import iou_table
 from .table import AnnotationTable
 
 # A run that sees each image only a few times needs speed. One that would learn its images by heart can afford more
@@ -34,8 +35,7 @@ def fit_anchors(sides: np.ndarray) -> np.ndarray:
     """[ANCHORS, 2], from boxes' widths and heights [n, 2]: YOLOv2's k-means under IoU, started across the areas."""
     anchors = sides[np.argsort(sides.prod(1))[((np.arange(ANCHORS) + 0.5) * len(sides) / ANCHORS).astype(int)]]
     for _ in range(ANCHOR_ROUNDS):
-        overlap = np.minimum(sides[:, None], anchors).prod(2)
-        nearest = (overlap / (sides.prod(1)[:, None] + anchors.prod(1) - overlap)).argmax(1)
+        nearest = iou_table(*(np.pad(each, ((0, 0), (2, 0))) for each in (sides, anchors))).argmax(1)
         for anchor in np.unique(nearest):
             anchors[anchor] = sides[nearest == anchor].mean(0)
     return anchors
@@ -61,23 +61,23 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     if config.max_size is None:
         chosen["max_size"] = image_size
     long_sides = np.minimum(image_size * table.sizes.max(1) / table.sizes.min(1), config.max_size or image_size)
-    usual_side = max(4, round(median * float(np.median(long_sides))))
-    if config.anchor_size is None and (config.decoder == "box_aware" or config.model == "retinanet"):
-        chosen["anchor_size"] = usual_side
-    if config.point_radius is None and config.element == "point":
-        chosen["point_radius"] = usual_side / 2
-    if config.anchors is None and config.model == "wheatlo":
+    typical_side = max(4, round(median * float(np.median(long_sides))))
+    if config.is_auto("anchor_size"):
+        chosen["anchor_size"] = typical_side
+    if config.is_auto("point_radius"):
+        chosen["point_radius"] = typical_side / 2
+    if config.is_auto("anchors"):
         sides = (table.boxes[:, 2:] - table.boxes[:, :2]) * (long_sides / table.sizes.max(1))[table.owners(), None]
         chosen["anchors"] = ",".join(f"{w:.0f}x{h:.0f}" for w, h in fit_anchors(sides[~table.crowd]).clip(min=1))
     if config.num_queries is None:
         # Room for the most crowded image, and for a usual one zoomed out with a few proposals on each object.
         needed = max(1.25 * table.counts().max(), min(5 * table.counts().mean(), MOST_SPARE_QUERIES))
         chosen["num_queries"] = 10 * math.ceil((needed + 25) / 10)
-    if config.mosaic is None and config.augment == "mosaic":
+    if config.is_auto("mosaic"):
         # A mosaic's cells would cut large objects to pieces.
         chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
-    if config.blend is None and config.augment == "mosaic":
+    if config.is_auto("blend"):
         chosen["blend"] = round(by_passes(BLEND_BY_PASSES), 2)
-    if config.calm_from is None and config.augment == "mosaic":
+    if config.is_auto("calm_from"):
         chosen["calm_from"] = round(by_passes(CALM_FROM_BY_PASSES), 2)
     return chosen

@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..datasets.images import fitted_size, resize
-from ..models.box_layer import BoxLayer
-from ..models.kernels import attention_weights
+from ..models.attention import attention_weights
+from ..models.box_aware.layer import BoxLayer
+from ..models.lie_t2t import Gate
 from ..util.device import autocast
 from .drawing import class_colour, draw_objects, sheet
 from .predictor import Detections, Predictor
@@ -23,12 +24,12 @@ CELL = 4  # pixels, for maps that are drawn from boxes
 def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
     """For prepared pixels: attention [detections, h, w], best detection first, and each gate's mean opening [h, w]."""
     model: Any = predictor.model
-    layer, gates = model.decoder.layers[-1], [merge.gate for merge in model.encoder.merges if merge.gate]
+    layer, gates = model.decoder.layers[-1], [module for module in model.modules() if isinstance(module, Gate)]
     attention: Any = layer.attention if isinstance(layer, BoxLayer) else layer.cross_attention
     calls: dict[nn.Module, tuple[Any, Any]] = {}
     openings: dict[nn.Module, list[Tensor]] = {gate: [] for gate in gates}  # A gate may work in bands of rows.
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-        for module in (model.encoder, layer, attention):
+        for module in (layer, attention):
             hooks.enter_context(module.register_forward_hook(lambda module, *call: calls.update({module: call})))
         for gate in gates:
             hooks.enter_context(
@@ -43,10 +44,10 @@ def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tens
         else:
             queries, keys, _, mask = calls[attention][0]
             weights = attention_weights(
-                attention.split(attention.query(queries)), attention.split(attention.key(keys)), mask
+                attention.split_heads(attention.query(queries)), attention.split_heads(attention.key(keys)), mask
             )
-            maps = weights[0].float().mean(0).unflatten(1, calls[model.encoder][1][-1].tokens.shape[1:3])
-    _, _, order = model.set_loss.matcher.scores.select(raw.layers.logits[-1])
+            maps = weights[0].float().mean(0).unflatten(1, keys.shape[1:3])
+    order = model.select(raw).queries
     return maps[order[0]].float().cpu(), [torch.cat(bands).cpu() for bands in openings.values()]
 
 

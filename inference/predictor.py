@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ..datasets.images import fitted_size, resize
 from ..datasets.tiles import merge_tiles, tile_windows
-from ..models.detector import Builder
 from ..models.weights import inference_model
+from ..settings.config import Config
+from ..settings.data import SMALLEST_TILE
 from ..util.checkpoint import Checkpoint
-from ..util.config import SMALLEST_TILE, Config
 from ..util.device import autocast, explaining_memory, pick_device, pick_dtype
 from ..util.errors import UserError
 from ..util.structures import ImageBatch, Instances, Size
@@ -79,10 +79,10 @@ class Prepared:
 class Predictor:
     """Made by `wbdetr.load` and `wbdetr.train`."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Config, build: Builder) -> None:
-        self._build, self.config, self.device = build, config, pick_device(config.device)
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        self.config, self.device = config, pick_device(config.device)
         self.dtype = pick_dtype(config.precision, self.device)
-        self.model = inference_model(build, config, checkpoint, self.device, self.dtype)
+        self.model = inference_model(config, checkpoint, self.device, self.dtype)
         self.checkpoint = replace(checkpoint, training=None)
         self.classes, self.metrics = checkpoint.classes, checkpoint.metrics
         self.threshold = checkpoint.threshold
@@ -141,9 +141,9 @@ class Predictor:
 
     def export(self, path: str | Path) -> Path:
         """Writes an .onnx model, or the weights alone as .safetensors."""
-        from .export import export
+        from .export.onnx import export
 
-        return export(self._build, self.checkpoint, self.config, Path(path))
+        return export(self.checkpoint, self.config, Path(path))
 
     def prepare(self, source: Source, tile: int | None = None) -> Prepared:
         tile = self._tile(tile)

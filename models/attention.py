@@ -1,45 +1,38 @@
 """Multi-head attention: exact, and the Performer's linear-time estimate of it."""
 
-from collections.abc import Callable
-
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
-from ..util.device import full_precision
-from .kernels import softmax_attention
-from .layers import Linear
+from .init import xavier
 
 
 class Attention(nn.Module):
     """Softmax attention. Subclasses change `attend` and keep the projections."""
 
-    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
+    def __init__(self, width: int, heads: int, dropout: float = 0.0, local: nn.Module | None = None) -> None:
+        """`local` is a relative position, which gives each token of a grid something of its neighbours' values."""
         super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.query, self.key, self.value, self.out = (Linear(width, width) for _ in range(4))
-        for projection in (self.query, self.key, self.value):
-            # DETR draws these as one matrix of three times the height.
-            nn.init.xavier_uniform_(projection.weight, gain=0.5**0.5)
+        self.heads = heads
+        # DETR draws these three as one matrix of three times the height.
+        self.query, self.key, self.value = (xavier(nn.Linear(width, width), gain=0.5**0.5) for _ in range(3))
+        self.out = xavier(nn.Linear(width, width))
+        self.dropout = nn.Dropout(dropout)
+        self.local = local
 
-    def split(self, x: Tensor) -> Tensor:
-        """[B, T, D] to [B, heads, T, D / heads]."""
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-
-    def forward(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        mask: Tensor | None = None,
-        from_neighbours: Callable[[Tensor], Tensor] | None = None,
-    ) -> Tensor:
-        """[B, Q, D] attends to [B, T, D]. `mask` fits [B, heads, Q, T], and is true where that is allowed."""
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Inputs are lists of tokens [B, T, D] or grids [B, h, w, D]. `mask` [B, 1, 1, T] is true on real keys."""
         q, k, v = self.query(queries), self.key(keys), self.value(values)
-        mixed = self.attend(self.split(q), self.split(k), self.split(v), mask).transpose(1, 2).flatten(2)
-        return self.out(mixed if from_neighbours is None else mixed + from_neighbours(v))
+        mixed = self.attend(self.split_heads(q), self.split_heads(k), self.split_heads(v), mask)
+        mixed = rearrange(mixed, "b heads t d -> b t (heads d)").reshape(q.shape)
+        return self.out(mixed if self.local is None else mixed + self.local(v, mask))
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return rearrange(x, "b ... (heads d) -> b heads (...) d", heads=self.heads)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        return softmax_attention(q, k, v, mask, self.dropout * self.training)
+        """Each is [B, heads, tokens, head width]."""
+        return self.dropout(attention_weights(q, k, mask)) @ v
 
 
 class PerformerAttention(Attention):
@@ -47,8 +40,8 @@ class PerformerAttention(Attention):
 
     features: Tensor  # [features, head width]
 
-    def __init__(self, width: int, heads: int, features: int) -> None:
-        super().__init__(width, heads)
+    def __init__(self, width: int, heads: int, features: int, local: nn.Module | None = None) -> None:
+        super().__init__(width, heads, local=local)
         self.register_buffer("features", orthogonal_features(features, width // heads))
 
     def redraw(self, generator: torch.Generator) -> None:
@@ -58,13 +51,21 @@ class PerformerAttention(Attention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if q.dtype != torch.float16:
             return favor_attention(q, k, v, self.features.to(q.dtype), mask)
-        with full_precision(q):  # Squared lengths and sums over thousands of tokens outgrow fp16's range.
+        with torch.autocast(q.device.type, enabled=False):  # Sums over thousands of tokens outgrow fp16's range.
             return favor_attention(q.float(), k.float(), v.float(), self.features.float(), mask).half()
 
 
 def key_mask(valid: Tensor | None) -> Tensor | None:
     """Valid tokens [B, T] as a mask for attention."""
     return None if valid is None else valid[:, None, None, :]
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """softmax(q kᵀ / √d + mask), [B, heads, Q, T]. A boolean mask is true where attention is allowed."""
+    scores = (q * q.shape[-1] ** -0.5) @ k.mT
+    if mask is not None:
+        scores += torch.where(mask, 0, -torch.inf).to(q.dtype) if mask.dtype == torch.bool else mask
+    return scores.softmax(-1)
 
 
 def orthogonal_features(count: int, width: int, generator: torch.Generator | None = None) -> Tensor:

@@ -1,109 +1,71 @@
-"""Builds WB-DETR, or DETR, from a `Config`."""
+"""A name gives a model or a set element. `settings/config.py` gives the same name its settings."""
 
-from torch import nn
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from ..util.config import Config
-from .attention import Attention, PerformerAttention
-from .box_decoder import BoxAwareDecoder
-from .box_layer import BoxLayer
-from .class_scores import ClassScores, QualityScores, SoftmaxScores
-from .cuda_graphs import Recordings
-from .detr import Detr
-from .detr_decoder import DecoderLayer, DetrDecoder
-from .elements import Element
-from .encoder import Encoder, EncoderLayer, Stage
-from .lie_t2t import LIET2T
-from .loss import SetLoss
-from .matcher import HungarianMatcher
-from .positions import POSITIONS, LocalPosition
-from .pyramid import Pyramid, detail_width
-from .tokeniser import PatchTokeniser
+from ..settings.config import Config
+from ..settings.detr import TransformerSettings
+from ..settings.elements import PointSettings
+from ..settings.plugins import plugin_table
+from ..util.errors import UserError, suggestion
+from .detector import DEFAULT_OBJECT_SIDE, Detector
+from .elements import Box, Element, Point, Quad
+from .wbdetr import build_wbdetr
 
-# For settings left at `auto` when there is no data to choose them from.
-FALLBACK_QUERIES, FALLBACK_ANCHOR = 100, 32.0
+# The CNNs are imported when they are asked for, because torchvision takes a second.
 
 
-def build_detr(config: Config, num_classes: int, element: Element) -> Detr:
-    encoder, widths = _resnet_encoder(config) if config.backbone == "resnet50" else _token_encoder(config)
-    queries = config.num_queries or FALLBACK_QUERIES
-    decoder: nn.Module
-    scores: ClassScores
-    shape = config.hidden_dim, config.nheads, config.dim_feedforward, config.dropout, config.pre_norm
-    depth = range(config.dec_layers)
-    if config.decoder == "detr":
-        decoder = DetrDecoder([DecoderLayer(*shape) for _ in depth], config.hidden_dim, queries, num_classes, element)
-        scores = SoftmaxScores(config.eos_coef)
-    else:
-        layers = [BoxLayer(detail_width(widths, config.decoder_levels), *shape) for _ in depth]
-        pyramid, anchor = Pyramid(widths, config.decoder_levels), config.anchor_size or FALLBACK_ANCHOR
-        decoder = BoxAwareDecoder(pyramid, layers, config.hidden_dim, queries, num_classes, anchor, element)
-        scores = QualityScores()
-    matcher = HungarianMatcher(element, scores, config.set_cost_class, config.set_cost_bbox, config.set_cost_giou)
-    weights = {
-        "loss_ce": config.class_loss_coef,
-        "loss_bbox": config.bbox_loss_coef,
-        "loss_giou": config.giou_loss_coef,
-    }
-    loss = SetLoss(matcher, weights, every_layer=not config.no_aux_loss)
-    title = "DETR-R50" if config.backbone == "resnet50" else f"WB-DETR({config.N}-{config.K})"
-    model = Detr(title, encoder, decoder, loss, queries, config.redraw_every, config.seed)
-    model.recordings = Recordings() if config.cuda_graphs else None
-    return model
+def _detr(config: Config, num_classes: int, element: Element) -> Detector:
+    if config.of(TransformerSettings).backbone != "resnet50":
+        return build_wbdetr(config, num_classes, element)
+    from .baselines.detr_r50 import build_detr_r50
+
+    return build_detr_r50(config, num_classes, element)
 
 
-def _token_encoder(config: Config) -> tuple[Encoder, list[int]]:
-    """WB-DETR's encoder, and the widths of the grids that it returns."""
-    width = (config.token_dim or config.hidden_dim) if config.N else config.hidden_dim
-    stem = PatchTokeniser(config.patch_size, config.patch_step, width)
-    gate_reduction = config.gate_reduction if config.backbone == "lie_t2t" else None
-    stages, merges, widths = [], [], []
-    spacing = config.patch_step
-    for index in range(config.N):
-        layer = _encoder_layer(config, config.token_attention, width, round(config.ffn_ratio * width))
-        stages.append(_stage(config, [layer], width, first=index == 0))
-        stride = config.unfold_stride if spacing < config.out_stride else 1
-        next_width = width
-        if stride > 1:
-            widths.append(width)
-            next_width = max(width, min(round(width * config.token_growth), config.hidden_dim))
-        if index == config.N - 1:
-            next_width = config.hidden_dim
-        merges.append(LIET2T(width, next_width, config.unfold_kernel, stride, config.unfold_padding, gate_reduction))
-        width, spacing = next_width, spacing * stride
-    ffn_width = round(config.ffn_ratio * width)
-    layers = [_encoder_layer(config, config.encoder_attention, width, ffn_width) for _ in range(config.K)]
-    stages.append(_stage(config, layers, width, first=config.N == 0))
-    return Encoder(stem, stages, merges, config.grad_checkpoint), [*widths, width]
+def _retinanet(config: Config, num_classes: int, element: Element) -> Detector:
+    from .baselines.retinanet import build_retinanet
+
+    _require_boxes(config)
+    return build_retinanet(config, num_classes)
 
 
-def _resnet_encoder(config: Config) -> tuple[Encoder, list[int]]:
-    from .baselines.resnet import ResNetStem  # torchvision takes a second to import.
+def _wheatlo(config: Config, num_classes: int, element: Element) -> Detector:
+    from .baselines.wheatlo import build_wheatlo
 
-    width = config.hidden_dim
-    layers = [_encoder_layer(config, "softmax", width, config.dim_feedforward) for _ in range(config.enc_layers)]
-    stem = ResNetStem(width, trainable=config.lr_backbone > 0)
-    return Encoder(stem, [_stage(config, layers, width, first=True)], [], config.grad_checkpoint), [width]
+    _require_boxes(config)
+    return build_wheatlo(config, num_classes)
 
 
-def _encoder_layer(config: Config, kind: str, width: int, ffn_width: int) -> EncoderLayer:
-    wanted_heads = max(1, width * config.nheads // config.hidden_dim)
-    heads = max(count for count in range(1, wanted_heads + 1) if width % count == 0)
-    attention: Attention
-    if kind == "performer":
-        attention = PerformerAttention(width, heads, max(1, round(config.feature_ratio * width / heads)))
-    else:
-        attention = Attention(width, heads, config.dropout)
-    local = LocalPosition(width) if config.position_embedding == "local" else None
-    return EncoderLayer(attention, local, max(1, ffn_width), config.dropout, config.pre_norm)
+MODELS: dict[str, Callable[[Config, int, Element], Detector]] = {
+    "detr": _detr,
+    "retinanet": _retinanet,
+    "wheatlo": _wheatlo,
+}
+ELEMENTS: dict[str, Callable[[Config], Element]] = {
+    "box": lambda config: Box(),
+    "point": lambda config: Point(config.of(PointSettings).point_radius or DEFAULT_OBJECT_SIDE / 2),
+    "quad": lambda config: Quad(),
+}
 
 
-def _stage(config: Config, layers: list[EncoderLayer], width: int, first: bool) -> Stage:
-    position = POSITIONS[config.position_embedding](width) if config.position_embedding in POSITIONS else None
-    has_attention = bool(layers) or config.decoder == "detr"
-    return Stage(
-        layers,
-        position,
-        position_in_tokens=first and config.position_at != "attention",
-        position_in_attention=has_attention and config.position_at != "input",
-        norm=nn.LayerNorm(width) if config.pre_norm or not layers else None,
-    )
+def build_model(config: Config, num_classes: int) -> Detector:
+    """A detector of stock modules, with fresh weights from torch's global generator. `accelerate` makes it fast."""
+    return _look_up("model", MODELS, config)(config, num_classes, build_element(config))
+
+
+def build_element(config: Config) -> Element:
+    return _look_up("element", ELEMENTS, config)(config)
+
+
+def _require_boxes(config: Config) -> None:
+    if config.element != "box":
+        raise UserError(f"{config.model} finds boxes only. For --element {config.element}, use --cfg quick.")
+
+
+def _look_up(setting: str, ours: Mapping[str, Any], config: Config) -> Any:
+    name, known = getattr(config, setting), {**plugin_table(config.plugin, f"{setting.upper()}S"), **ours}
+    if name not in known:
+        hint = suggestion(name, known) or " If it is your own, give the file that defines it as --plugin."
+        raise UserError(f"The {setting} {name} is not one of {', '.join(known)}.{hint}")
+    return known[name]

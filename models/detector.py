@@ -1,16 +1,15 @@
-"""What training, evaluation and prediction ask of any detector, beyond the engine's seam."""
+"""What training, evaluation and prediction ask of any detector, beyond the engine's interface."""
 
 from collections.abc import Callable
-from typing import Self
 
-import torch
-from torch import nn
-
-from ..util.config import Config
+from ..settings.config import Config
 from ..util.errors import UserError
-from ..util.seam import Trainable
-from .elements import Element
-from .layers import Linear
+from ..util.interface import Trainable, TrainLoader
+
+# For settings left at `auto` when there is no data to choose them from.
+DEFAULT_QUERIES, DEFAULT_OBJECT_SIDE = 100, 32.0
+
+LoaderFactory = Callable[[Config, int | None], TrainLoader]  # From settings, for the first so many images or for all.
 
 
 class Detector(Trainable):
@@ -22,19 +21,13 @@ class Detector(Trainable):
     class_head: tuple[str, int] = ("class_head", 1)
 
     def load_pretrained(self, source: str) -> None:
-        """Starts the CNN from the weights that the `pretrained` setting names."""
+        """Starts from the weights that the `pretrained` setting names."""
         raise UserError(f"--pretrained is for a CNN, and {self.title} has none. To start from a model, use --weights.")
 
-    def frozen(self, dtype: torch.dtype) -> Self:
-        """For inference only. Casts the matrices now, which autocast would do again on every call."""
-        for module in self.modules():
-            if isinstance(module, Linear | nn.Conv2d):
-                module.to(dtype)
-        return self.eval().requires_grad_(False)
+    def train_loader(self, config: Config, make_loader: LoaderFactory) -> TrainLoader:
+        """A model whose recipe has several stages joins their loaders here."""
+        return make_loader(config, None)
 
-    def compile_encoder(self) -> None:
-        raise UserError(f"--compile is for WB-DETR and DETR, not {self.title}.")
-
-
-Builder = Callable[[Config, int], Detector]  # From settings and the number of classes, with fresh weights.
-ElementBuilder = Callable[[Config], Element]
+    def warning_from_scratch(self, config: Config, steps: float) -> str:
+        """Why a run of at most this many steps from random weights would disappoint, if it would."""
+        return ""

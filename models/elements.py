@@ -5,14 +5,36 @@ The numbers come first, so `x, y, width, height = box` unpacks one, and every fo
 """
 
 from abc import ABC, abstractmethod
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..util.structures import Instances
 from .boxes import compare_boxes, move_box, to_centred
-from .layers import Head
+
+
+class Head(nn.Module):
+    """An MLP in fp32 whatever the precision: bf16 would place a box only to one part in 256."""
+
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+
+    def start_at(self, value: float) -> "Head":
+        """Makes every output begin near `value`."""
+        weight, bias = self.layers[-1].parameters()
+        nn.init.normal_(weight, std=1e-3)
+        nn.init.constant_(bias, value)
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            x = self.layers[0](x.float())
+            for layer in self.layers[1:]:
+                x = layer(x.relu())
+        return x
 
 
 class Fit(NamedTuple):
@@ -20,7 +42,7 @@ class Fit(NamedTuple):
 
     distance: Tensor  # As a share of the image. Weighted by set_cost_bbox and bbox_loss_coef.
     mismatch: Tensor  # Whatever the object's size. Weighted by set_cost_giou and giou_loss_coef.
-    quality: Tensor  # From 0 to 1, like IoU: what the box-aware decoder's score learns to foretell.
+    quality: Tensor  # From 0 to 1, like IoU: what the box-aware decoder's score learns to predict.
 
 
 class Element(ABC):

@@ -8,9 +8,8 @@ T_{i+1} = W3 · (T * S)
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
-from .kernels import compute_dtype
-from .layers import Linear
-from .unfold import map_windows, pad_for_windows
+from .init import xavier
+from .tokeniser import Unfold
 
 
 class Gate(nn.Module):
@@ -18,11 +17,11 @@ class Gate(nn.Module):
 
     def __init__(self, width: int, reduction: int) -> None:
         super().__init__()
-        self.w1 = Linear(width, max(1, width // reduction))
-        self.w2 = Linear(self.w1.out_features, width)
+        self.w1 = xavier(nn.Linear(width, max(1, width // reduction)))
+        self.w2 = xavier(nn.Linear(self.w1.out_features, width))
 
     def forward(self, t: Tensor) -> Tensor:
-        return self.w2(self.w1(t, relu=True)).sigmoid()
+        return self.w2(self.w1(t).relu()).sigmoid()
 
 
 class LIET2T(nn.Module):
@@ -33,20 +32,20 @@ class LIET2T(nn.Module):
     ) -> None:
         super().__init__()
         self.kernel, self.stride, self.padding = kernel, stride, padding
+        self.unfold = Unfold(kernel, stride)
         self.gate = Gate(kernel * kernel * width, gate_reduction) if gate_reduction else None
-        self.w3 = Linear(kernel * kernel * width, out_width)
+        self.w3 = xavier(nn.Linear(kernel * kernel * width, out_width))
 
-    def merge(self, t: Tensor) -> Tensor:
-        """Unfolded tokens [..., kernel * kernel * width] to [..., out_width]."""
+    def merge(self, tokens: Tensor) -> Tensor:
+        """Padded tokens [B, H, W, width] to [B, h, w, out_width]."""
+        t = self.unfold(tokens)
         return self.w3(t if self.gate is None else t * self.gate(t))
 
     def forward(self, grid: TokenGrid) -> TokenGrid:
-        tokens = grid.zero_padded().to(compute_dtype(grid.tokens))
         # A grid smaller than the kernel still gives one token.
         spare = 2 * self.padding - self.kernel
-        rows, columns = (max(side + spare, 0) // self.stride + 1 for side in tokens.shape[1:3])
-        sizes = (grid.sizes + spare).clamp(min=0) // self.stride + 1
-        tokens = pad_for_windows(tokens, self.kernel, self.stride, self.padding, rows, columns)
-        tokens = map_windows(self.merge, tokens, self.kernel, self.stride)
+        rows, columns = (max(side + spare, 0) // self.stride + 1 for side in grid.tokens.shape[1:3])
+        tokens = self.merge(self.unfold.pad(grid.zero_padded(), self.padding, rows, columns))
+        extents = (grid.extents + spare).clamp(min=0) // self.stride + 1
         origin = grid.origin + ((self.kernel - 1) / 2 - self.padding) * grid.stride
-        return TokenGrid(tokens, sizes, grid.padded, grid.stride * self.stride, origin)
+        return TokenGrid(tokens, extents, grid.padded, grid.stride * self.stride, origin)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..util.seam import Losses
+from ..util.interface import Losses
 from ..util.structures import Instances
 from .matcher import HungarianMatcher, Objects
 from .predictions import Predictions, RawOutput
@@ -28,7 +28,7 @@ class SetLoss:
         groups = [(layers, [*(f"_{layer}" for layer in range(len(layers.logits) - 1)), ""])]
         if raw.proposals is not None:
             groups.append((raw.proposals, ["_dense"]))
-        packed = Objects.pack(targets, raw.sizes, self.matcher.element)
+        packed = Objects.pack(targets, raw.input_sizes, self.matcher.element)
         matches = self.matcher([group for group, _ in groups], packed)
 
         losses = Losses()

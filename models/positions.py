@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..util.structures import TokenGrid
-from .kernels import on_eager_cpu
 
 TEMPERATURE = 10_000
 LEARNED_PLACES = 64
@@ -16,7 +15,7 @@ LEARNED_PLACES = 64
 def _indices(grid: TokenGrid) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Rows [h, 1] and columns [w], then each image's own height and width [B or 1, 1, 1], all in fp32."""
     row, column = (torch.arange(side, device=grid.tokens.device).float() for side in grid.tokens.shape[1:3])
-    height, width = (grid.sizes if grid.padded else grid.sizes[:1]).float()[:, None, None].unbind(-1)
+    height, width = (grid.extents if grid.padded else grid.extents[:1]).float()[:, None, None].unbind(-1)
     return row[:, None], column, height, width
 
 
@@ -47,16 +46,13 @@ class Sine1D(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.encode = Sinusoid(width)
-        self._table = torch.empty(0)  # Every image reads the start of one table, so its sines are taken once.
+
+    def places(self, grid: TokenGrid) -> Tensor:
+        row, column, _, width = _indices(grid)
+        return row * width + column
 
     def forward(self, grid: TokenGrid) -> Tensor:
-        row, column, _, width = _indices(grid)
-        places, tokens = row * width + column, grid.tokens
-        if not on_eager_cpu(tokens):
-            return self.encode(places)
-        if len(self._table) < places[0].numel() or self._table.dtype != tokens.dtype:
-            self._table = self.encode(torch.arange(places[0].numel())).to(tokens.dtype)
-        return F.embedding(places.long(), self._table)
+        return self.encode(self.places(grid))
 
 
 class Sine2D(nn.Module):
@@ -101,12 +97,12 @@ class LocalPosition(nn.Module):
         super().__init__()
         self.weights = nn.Parameter(torch.randn(width, 1, 3, 3) / 3)
 
-    def forward(self, values: Tensor, mask: Tensor | None, columns: int) -> Tensor:
-        """Values [B, T, D] from a grid with this many columns, to the same shape. `mask` is [B, 1, 1, T]."""
+    def forward(self, values: Tensor, mask: Tensor | None) -> Tensor:
+        """Values [B, h, w, D] to the same shape. `mask` is [B, 1, 1, h * w]."""
         if mask is not None:
-            values = values * mask[:, 0, 0, :, None].to(values.dtype)
-        planes = values.unflatten(1, (-1, columns)).permute(0, 3, 1, 2)
-        return F.conv2d(planes, self.weights, padding=1, groups=len(self.weights)).permute(0, 2, 3, 1).flatten(1, 2)
+            values = values * mask.view(*values.shape[:3], 1).to(values.dtype)
+        planes = values.permute(0, 3, 1, 2)
+        return F.conv2d(planes, self.weights, padding=1, groups=len(self.weights)).permute(0, 2, 3, 1)
 
 
 POSITIONS: dict[str, type[nn.Module]] = {"sine1d": Sine1D, "sine": Sine2D, "learned": Learned}

@@ -1,14 +1,13 @@
 """What a decoder hands to the loss."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 ABSENT = -1e4  # The logit of a candidate that stands on padding: a score of exactly 0.
 
 
-@dataclass(frozen=True)
-class Predictions:
+class Predictions(NamedTuple):
     """Sets of Q candidate objects, one set for each of L layers."""
 
     logits: Tensor  # [L, B, Q, classes], fp32
@@ -16,8 +15,7 @@ class Predictions:
     valid: Tensor | None = None  # [B, Q], false where a candidate stands on padding
 
 
-@dataclass(frozen=True)
-class RawOutput:
+class RawOutput(NamedTuple):
     layers: Predictions  # The last layer is the answer.
     proposals: Predictions | None  # From the encoder's tokens, where the decoder makes them.
-    sizes: Tensor  # [B, 2], the input images' own heights and widths
+    input_sizes: Tensor  # [B, 2], each input image's own height and width

@@ -4,22 +4,24 @@ from pathlib import Path
 
 import torch
 
-from ..util.checkpoint import Checkpoint, load_checkpoint
-from ..util.config import Config
+from ..settings.config import Config
+from ..util.checkpoint import Checkpoint, load_checkpoint, locate
 from ..util.errors import UserError
-from ..util.run_folder import locate
+from .accelerate import accelerate, freeze
 from .baselines.hub import DETR_R50, load_detr_r50
-from .detector import Builder, Detector
+from .build import build_model
+from .detector import Detector
+from .migrate import migrated
 
 
 def open_checkpoint(source: str | Path) -> Checkpoint:
-    return load_detr_r50() if str(source) == DETR_R50 else load_checkpoint(locate(source))
+    return load_detr_r50() if str(source) == DETR_R50 else migrated(load_checkpoint(locate(source)))
 
 
-def restore_model(build: Builder, config: Config, checkpoint: Checkpoint) -> Detector:
+def restore_model(config: Config, checkpoint: Checkpoint) -> Detector:
     """The checkpoint's model, with the settings of `config` that a checkpoint does not fix."""
     with torch.random.fork_rng([]):
-        model = build(config, len(checkpoint.classes))
+        model = build_model(config, len(checkpoint.classes))
     try:
         model.load_state_dict(checkpoint.model)
     except RuntimeError as error:
@@ -27,13 +29,8 @@ def restore_model(build: Builder, config: Config, checkpoint: Checkpoint) -> Det
     return model
 
 
-def inference_model(
-    build: Builder, config: Config, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
-) -> Detector:
-    model = restore_model(build, config, checkpoint).to(device).frozen(dtype)
-    if config.compile:
-        model.compile_encoder()
-    return model
+def inference_model(config: Config, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Detector:
+    return freeze(accelerate(restore_model(config, checkpoint).to(device), config), dtype)
 
 
 def transfer_weights(model: Detector, checkpoint: Checkpoint, known: list[int]) -> None:

@@ -11,11 +11,11 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "main.py"))
 import torch  # noqa: E402
 
 from wbdetr.commands.dispatch import main  # noqa: E402
-from wbdetr.models.detr import Detr  # noqa: E402
+from wbdetr.models.wbdetr import WBDETR  # noqa: E402
 
 FAULT, _, STEP = os.environ["FAULT"].partition(":")
 IS_LAST = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-begin_step, loss, decode = Detr.begin_step, Detr.loss, Detr.decode
+begin_step, loss, decode = WBDETR.begin_step, WBDETR.loss, WBDETR.decode
 
 
 def faulty_begin_step(model, step, progress):
@@ -52,5 +52,5 @@ def faulty_decode(model, *arguments):
 
 
 if __name__ == "__main__":
-    Detr.begin_step, Detr.loss, Detr.decode = faulty_begin_step, faulty_loss, faulty_decode
+    WBDETR.begin_step, WBDETR.loss, WBDETR.decode = faulty_begin_step, faulty_loss, faulty_decode
     raise SystemExit(main())

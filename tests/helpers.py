@@ -14,7 +14,7 @@ runpy.run_path(str(ROOT / "main.py"))  # Tests always run this checkout, install
 
 from wbdetr import Config, build_model  # noqa: E402
 from wbdetr.commands.dispatch import main  # noqa: E402
-from wbdetr.util.settings import read_settings  # noqa: E402
+from wbdetr.settings.resolve import read_settings  # noqa: E402
 from wbdetr.util.structures import Instances  # noqa: E402
 
 TINY = ROOT / "tests/tiny.yaml"
@@ -32,7 +32,7 @@ def real(name):
 
 
 def tiny_config(**settings):
-    return Config(**read_settings(TINY) | settings)
+    return Config.selected(read_settings(TINY) | settings)
 
 
 def tiny_model(classes=3, **settings):

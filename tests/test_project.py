@@ -11,11 +11,11 @@ from dataclasses import fields
 
 from helpers import ONE_THREAD, ROOT, TINY, flags
 
-from wbdetr.util.config import SECTIONS
-from wbdetr.util.schema import choices_of
+from wbdetr.settings.config import all_sections
+from wbdetr.settings.schema import choices_of
 
-LAYERS = {"util": 0, "models": 1, "datasets": 1, "engine": 2, "inference": 2, "runner": 3}
-LAYERS |= {"projects": 4, "workflows": 5, "commands": 6}
+LAYERS = {"util": 0, "settings": 1, "models": 2, "datasets": 2, "training": 2, "engine": 3, "inference": 3}
+LAYERS |= {"runner": 4, "workflows": 5, "projects": 6, "commands": 7}
 
 
 def test_imports_run_one_way():
@@ -49,18 +49,20 @@ def test_the_wheel_adds_one_name_and_trains_outside_the_checkout(shapes, tmp_pat
 
 def settings_reference():
     parts = []
-    for section in SECTIONS:
+    for section in all_sections():
         title, _, more = section.__doc__.partition(".")
         parts += [
             f"## {title}\n",
             *([f"{more.strip()}\n"] if more else []),
+            *([f"For {section.ONLY.text}.\n"] if section.ONLY else []),
             "| Setting | Default | Meaning |",
             "|---|---|---|",
         ]
         for spec in fields(section):
             default = "" if spec.default == "" else "`auto`" if spec.default is None else f"`{spec.default}`"
             choices = f" ({', '.join(choices_of(spec))})" if choices_of(spec)[1:] else ""
-            parts.append(f"| `{spec.name}` | {default} | {spec.metadata['help']}{choices} |")
+            only = f". For {spec.metadata['only'].text}" if spec.metadata["only"] else ""
+            parts.append(f"| `{spec.name}` | {default} | {spec.metadata['help']}{choices}{only} |")
         parts.append("")
     return "\n".join(parts)
 

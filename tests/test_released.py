@@ -10,21 +10,24 @@ import torch
 from helpers import BOX_AWARE, ONE_THREAD, ROOT, TINY, flags, log_of, saved, wbdetr
 
 import wbdetr as api
+from wbdetr.models.weights import open_checkpoint
 
-COMMIT_OF_FORMAT = {1: "3b09363"}
+COMMIT_OF_FORMAT = {1: "3b09363", 2: "7811b75"}
 
 
 @pytest.mark.parametrize("version", COMMIT_OF_FORMAT)
-@pytest.mark.parametrize("settings", [{}, BOX_AWARE | {"optimizer": "muon"}], ids=["detr", "box_aware"])
+@pytest.mark.parametrize(
+    "settings", [{}, BOX_AWARE | {"optimizer": "muon", "position_embedding": "local"}], ids=["detr", "box_aware"]
+)
 def test_a_released_run_predicts_as_it_did_and_resumes(version, settings, shapes):
     archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT_OF_FORMAT[version]], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
+    assert archive.returncode == 0, "This needs the project's whole history: git fetch --unshallow"
     Path("release").mkdir()
     subprocess.run(["tar", "-x", "-C", "release"], input=archive.stdout, check=True)
     photo = str(shapes / "val2017/00001.jpg")
     commands = [
         flags(cfg=TINY, data=shapes, output_dir="run", **settings),
+        flags(resume="run", epochs=3, dropout=0, augment="none", effective_batch=10, output_dir="resumed_then"),
         ["predict", photo, *flags(weights="run", threshold=0, output_dir="then")],
         ["export", *flags(weights="run", output="shared.safetensors")],
     ]
@@ -33,10 +36,16 @@ def test_a_released_run_predicts_as_it_did_and_resumes(version, settings, shapes
     assert saved("run")["format_version"] == version
 
     then = json.loads(Path("then/predictions.json").read_text())[0]["detections"]
+    then = [each for place, each in enumerate(then) if each["box"] not in [other["box"] for other in then[:place]]]
     for weights in ("run", "shared.safetensors"):
         now = api.load(weights).predict(photo, threshold=0)
         assert now.names == [each["name"] for each in then]
         torch.testing.assert_close(now.boxes, torch.tensor([each["box"] for each in then]), atol=0.02, rtol=0)
         torch.testing.assert_close(now.scores, torch.tensor([each["score"] for each in then]), atol=1e-4, rtol=0)
     assert wbdetr(cfg="run/config.yaml", output_dir="repeated") == wbdetr(weights="run", data=shapes) == 0
-    assert wbdetr(resume="run", epochs=3) == wbdetr("report", "run") == 0 and len(log_of("run")) == 3
+    assert wbdetr(resume="run", epochs=3, dropout=0, augment="none", effective_batch=10) == 0
+    assert wbdetr("report", "run") == 0 and len(log_of("run")) == 3
+    if version > 1:  # The same step from the same optimiser state. Format 1's release had another loss for proposals.
+        then, now = (open_checkpoint(f"{run}/checkpoint.pth").model for run in ("resumed_then", "run"))
+        for name in (name for name in now if name.endswith("weight")):
+            assert (then[name] - now[name]).abs().mean() < 2e-5, name

@@ -1,1 +1,1 @@
-"""Settings, core types and training plumbing. Imports nothing else from the package."""
+"""Core types, checkpoints, devices, processes, the console, files and errors. Imports nothing else from the package."""

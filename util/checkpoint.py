@@ -12,16 +12,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .config import Config
-from .errors import UserError, some
+from .errors import UserError
 from .files import replacing
-from .run_config import RunConfig
-from .schema import names_in
 from .structures import Category
 
 FORMAT = "wbdetr"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+DETECTOR = "detector"
 UNVALIDATED_THRESHOLD = 0.7
+LAST, BEST = "checkpoint.pth", "best.pth"
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,18 @@ class Checkpoint:
     chosen: list[str] = field(default_factory=list)  # The settings that were worked out from the data.
     metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
     training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
-    kind: str = Config.KIND
+    kind: str = DETECTOR
 
     @property
     def threshold(self) -> float:
         """The score that gave the best F1 on validation."""
         return self.metrics.get("threshold") or UNVALIDATED_THRESHOLD
+
+
+def locate(source: str | Path, prefer: str = BEST) -> Path:
+    """A checkpoint's path. A run's folder stands for its preferred checkpoint, or else the other."""
+    path = Path(source).expanduser()
+    return next((path / name for name in (prefer, LAST, BEST) if (path / name).is_file()), path)
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -55,8 +60,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
             file.write(buffer.getbuffer())
 
 
-def load_checkpoint(path: Path, schema: type[RunConfig] = Config) -> Checkpoint:
-    """Opens a checkpoint of the kind that runs with these settings make, in any released format."""
+def load_checkpoint(path: Path, kind: str = DETECTOR) -> Checkpoint:
+    """Opens a checkpoint that holds this kind of model, in any released format."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
     try:
@@ -73,11 +78,9 @@ def load_checkpoint(path: Path, schema: type[RunConfig] = Config) -> Checkpoint:
     if (version := contents.pop("format_version")) > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}. Upgrade wbdetr.")
     if version == 1:  # It knew one kind of model.
-        contents |= {"kind": Config.KIND, "config": {"model": "detr", "element": "box", **contents["config"]}}
-    if contents["kind"] != schema.KIND:
-        raise UserError(f"{path} holds a {contents['kind']}, and this needs a {schema.KIND}.")
-    if unknown := sorted(contents["config"].keys() - names_in(schema)):
-        raise UserError(f"{path} comes from a newer release, with the settings {some(unknown)}. Upgrade wbdetr.")
+        contents |= {"kind": DETECTOR, "config": {"model": "detr", "element": "box", **contents["config"]}}
+    if contents["kind"] != kind:
+        raise UserError(f"{path} holds a {contents['kind']}, and this needs a {kind}.")
     return Checkpoint(**contents | {"classes": [Category(*pair) for pair in contents["classes"]]})
 
 

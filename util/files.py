@@ -1,7 +1,9 @@
 """Reads the user's files with errors that name them, and writes ours so that a crash leaves the old one whole."""
 
+import itertools
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,6 +69,18 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         if partial.is_file():
             partial.unlink()
+
+
+def new_folder(kind: str) -> Path:
+    """Makes a folder under runs/ that no other process has."""
+    for attempt in itertools.count(1):
+        folder = Path("runs", time.strftime(f"{kind}-%Y%m%d-%H%M%S") + (f"-{attempt}" if attempt > 1 else ""))
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder
 
 
 def write_text(path: Path, text: str) -> None:

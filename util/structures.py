@@ -58,26 +58,29 @@ class ImageBatch(Inputs):
         return cls(pixels, torch.tensor(sizes), padded=True)
 
 
+torch.export.register_dataclass(ImageBatch, serialized_type_name="wbdetr.ImageBatch")
+
+
 @dataclass(frozen=True)
 class TokenGrid:
     """Tokens in their places on the image. Token (i, j) is centred on pixel `origin + stride * (i, j)`."""
 
     tokens: Tensor  # [B, h, w, D]
-    sizes: Tensor  # [B, 2], each image's own rows and columns
+    extents: Tensor  # [B, 2], each image's own rows and columns
     padded: bool
     stride: int
     origin: float
-    position: Tensor | None = None  # [B or 1, h * w, D], to add to queries and keys
+    position: Tensor | None = None  # [B or 1, h, w, D], to add to queries and keys
 
     def valid(self) -> Tensor | None:
         """[B, h * w], true on each image's own tokens; None if nothing is padded."""
-        return inside(self.sizes, *self.tokens.shape[1:3]).flatten(1) if self.padded else None
+        return inside(self.extents, *self.tokens.shape[1:3]).flatten(1) if self.padded else None
 
     def zero_padded(self) -> Tensor:
         """The tokens, with zeros on the padding: just what lies beyond the edge of a grid that is alone."""
         if not self.padded:
             return self.tokens
-        return self.tokens * inside(self.sizes, *self.tokens.shape[1:3])[..., None].to(self.tokens.dtype)
+        return self.tokens * inside(self.extents, *self.tokens.shape[1:3])[..., None].to(self.tokens.dtype)
 
     def centres(self) -> tuple[Tensor, Tensor]:
         """The columns' x [w] and the rows' y [h], in pixels."""
@@ -93,12 +96,17 @@ class Instances:
     labels: Tensor  # [n]
     scores: Tensor | None = None  # [n]
     points: Tensor | None = None  # [n, P, 2], x and y in pixels, for elements that have them
+    runner_up: Tensor | None = None  # [n], true where a query comes again under a less likely class
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, keep: Tensor | slice) -> "Instances":
         return replace(self, **{name: column[keep] for name, column in vars(self).items() if column is not None})
+
+    def best_classes(self) -> "Instances":
+        """Each object once, as a user sees them. Only COCO's AP also counts the runners-up."""
+        return self if self.runner_up is None else replace(self, runner_up=None)[~self.runner_up]
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ class Batch:
     inputs: Inputs
     targets: list[Any]
     ids: list[Any]  # The user's own, for messages and results.
-    sizes: list[Size]  # Of the images as they are on disk, upright.
+    original_sizes: list[Size]  # Of the images as they are on disk, upright.
     filler: bool = False  # Keeps a process that has no images in step with the others, and counts for nothing.
     problems: list[str] = field(default_factory=list)  # Why images were left out.
 

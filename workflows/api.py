@@ -5,19 +5,19 @@ from typing import Any
 
 from ..inference.predictor import Predictor
 from ..models.weights import open_checkpoint
+from ..settings.resolve import checked, combine, read_settings
+from ..util.checkpoint import BEST, LAST
 from ..util.errors import UserError
-from ..util.run_folder import BEST, LAST
-from ..util.settings import checked, combine, read_settings
 from . import evaluate as evaluation
 from . import train as training
-from .catalogue import build_model
 
 PREDICTION_SETTINGS = ("device", "precision", "compile", "plugin")
 
 
 def train(cfg: str | Path | None = None, **settings: Any) -> Predictor:
     """Trains, as the command does, and returns the best weights ready to predict."""
-    from_file, flags = read_settings(cfg) if cfg else {}, checked(settings)
+    flags = checked(settings)
+    from_file = read_settings(cfg, plugin=flags.get("plugin", "")) if cfg else {}
     if (from_file | flags).get("eval"):
         raise UserError("To score a checkpoint, call wbdetr.evaluate.")
     folder = training.train(from_file, flags)
@@ -29,10 +29,11 @@ def train(cfg: str | Path | None = None, **settings: Any) -> Predictor:
 
 def evaluate(weights: str | Path, cfg: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Scores a checkpoint, as `--eval` does, and returns what it writes to metrics.json."""
-    return evaluation.evaluate(read_settings(cfg) if cfg else {}, checked(settings | {"resume": weights}))
+    flags = checked(settings | {"resume": weights})
+    return evaluation.evaluate(read_settings(cfg, plugin=flags.get("plugin", "")) if cfg else {}, flags)
 
 
 def load(weights: str | Path, **settings: Any) -> Predictor:
     """Opens a checkpoint, a run's folder, a .safetensors export, or facebook/detr-resnet-50."""
     checkpoint = open_checkpoint(weights)
-    return Predictor(checkpoint, combine({}, checked(settings), checkpoint), build_model)
+    return Predictor(checkpoint, combine({}, checked(settings), checkpoint))

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from .. import engine
-from ..datasets.detection import eval_loader, load_data
-from ..datasets.evaluator import SetEvaluator
+from ..datasets.loading.detection import eval_loader, load_data
+from ..datasets.scoring.evaluator import SetEvaluator
 from ..datasets.tiles import cut_into_tiles
+from ..models.build import build_element
 from ..models.weights import inference_model, open_checkpoint
 from ..runner import launched
+from ..settings.config import Config
+from ..settings.resolve import combine
 from ..util import distributed
 from ..util.checkpoint import Checkpoint
-from ..util.config import Config
 from ..util.console import say, warn
 from ..util.errors import UserError, some
-from ..util.files import write_json
-from ..util.run_folder import new_folder
-from ..util.settings import combine
-from .catalogue import build_element, build_evaluator, build_model
+from ..util.files import new_folder, write_json
+from .scoring import build_evaluator
 
 
 def evaluate(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def score_checkpoint(
     if unknown:
         warn(f"The model does not know {some(unknown)}. Those classes score 0.")
     known = cut_into_tiles(known, config.tile)
-    model = inference_model(build_model, config, checkpoint, device, dtype)
+    model = inference_model(config, checkpoint, device, dtype)
     if (most := known.counts().max()) > model.queries:
         warn(f"An image holds {most} objects, and the model's {model.queries} queries cannot find them all.")
     evaluator = build_evaluator(table, checkpoint.classes, config, checkpoint.metrics.get("threshold"))

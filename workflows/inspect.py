@@ -6,15 +6,15 @@ from random import Random
 import numpy as np
 from PIL import Image
 
-from ..datasets.augment import Plan, Resize
-from ..datasets.checking import Dataset
-from ..datasets.detection import build_augment
-from ..datasets.render import Renderer
+from ..datasets.formats.checking import Dataset
+from ..datasets.loading.augment import Plan, Resize
+from ..datasets.loading.detection import build_augment
+from ..datasets.loading.render import Renderer
 from ..datasets.statistics import choose_settings
 from ..datasets.table import AnnotationTable
 from ..datasets.tiles import cut_into_tiles
 from ..inference.drawing import class_colour, draw_objects, sheet
-from ..util.config import Config
+from ..settings.config import Config
 from ..util.console import aligned
 from ..util.errors import UserError
 

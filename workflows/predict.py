@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ..datasets import images
-from ..datasets.checking import tabulate
-from ..datasets.draft import Draft
-from ..datasets.evaluator import as_keypoints
-from ..datasets.listing import image_files, suffix_of
-from ..datasets.writing import UniqueStems, require_empty, write_coco, write_yolo
+from ..datasets.formats.checking import tabulate
+from ..datasets.formats.draft import Draft
+from ..datasets.formats.listing import image_files, suffix_of
+from ..datasets.formats.writing import UniqueStems, require_empty, write_coco, write_yolo
+from ..datasets.scoring.evaluator import as_keypoints
 from ..inference import video
 from ..inference.predictor import Detections, Predictor, ahead
+from ..models.set_detector import SetDetector
 from ..util.console import Progress, warn
 from ..util.errors import UserError
 from ..util.files import replacing
@@ -47,7 +48,7 @@ class PredictionJob:
         if self.attention and (self.predictor.config.tile if self.tile is None else self.tile):
             raise UserError("--attention shows one pass over a whole image. Add --tile 0, or give it a single tile.")
         config = self.predictor.config
-        if self.attention and config.model != "detr":
+        if self.attention and not isinstance(self.predictor.model, SetDetector):
             raise UserError(f"--attention is for WB-DETR and DETR, and {config.model} has none.")
         if self.dataset_format == "yolo" and config.element != "box":
             raise UserError(f"--format yolo holds boxes only. For {config.element}s, use --format coco.")

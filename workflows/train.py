@@ -5,25 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..datasets.detection import eval_loader, load_data, train_loader
+from ..datasets.loading.detection import eval_loader, load_data, train_loader
 from ..datasets.statistics import choose_settings
 from ..datasets.table import AnnotationTable
 from ..datasets.tiles import cut_into_tiles
+from ..models.accelerate import accelerate
+from ..models.build import build_element, build_model
 from ..models.detector import Detector
 from ..models.weights import open_checkpoint, restore_model, transfer_weights
 from ..runner import Job, find_resumed, launched, run_job
+from ..settings.config import Config
+from ..settings.data import Data, InputSize
+from ..settings.resolve import combine
+from ..settings.schema import names_in
 from ..util.checkpoint import Checkpoint
-from ..util.config import Config, Data, InputSize
 from ..util.console import say, warn
 from ..util.errors import UserError, some
-from ..util.schema import names_in
-from ..util.settings import combine
-from .catalogue import build_element, build_evaluator, build_model
+from ..util.interface import TrainLoader
+from .scoring import build_evaluator
 
-STEPS_FOR_DETR_DECODER = 50_000  # From scratch. The paper's recipe takes 1.8 million.
-WHEATLO_RATE = 1e-5
 GENEROUS_STEPS_A_MINUTE = {"cuda": 600, "mps": 120, "cpu": 120}
 
 
@@ -34,10 +37,12 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         raise UserError("--resume continues a run and --weights starts a new one: give one, or --resume auto.")
     resumed = find_resumed(given, open_checkpoint)
     saved = resumed.checkpoint if resumed else None
-    donor = open_checkpoint(given["weights"]) if given.get("weights") and not resumed else None
-    config = _from_donor(from_file, flags, donor) if donor else combine(from_file, flags, saved)
+    source = open_checkpoint(given["weights"]) if given.get("weights") and not resumed else None
+    config = _from_source(from_file, flags, source) if source else combine(from_file, flags, saved)
 
     with launched(config) as (device, dtype):
+        if ignored := config.ignored(from_file):
+            warn(f"This run does not read {some(ignored, limit=20)} from --cfg.")
         train_table, val_table = _tables(config)
         classes = saved.classes if saved else train_table.classes
         if resumed and (unknown := train_table.names_missing_from(classes)):
@@ -47,12 +52,18 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
         evaluator = build_evaluator(val_table, classes, config)
         train_table, val_table = cut_into_tiles(train_table, config.tile), cut_into_tiles(val_table, config.tile)
         config, chosen = _fit_to_data(config, train_table, val_table, saved)
-        model = restore_model(build_model, config, saved) if saved else _new_model(config, train_table, donor)
-        if config.compile:
-            model.to(device).compile_encoder()
-        training = train_loader(train_table.relabelled(classes), config, device)
+        model = restore_model(config, saved) if saved else _new_model(config, train_table, source)
+        accelerate(model.to(device), config)
+        train_table = train_table.relabelled(classes)
+
+        def make_loader(settings: Config, first_images: int | None) -> TrainLoader:
+            table = train_table.take(np.arange(len(train_table))[:first_images]) if first_images else train_table
+            return train_loader(table, settings, device)
+
+        training = model.train_loader(config, make_loader)
         validation = eval_loader(val_table.relabelled(classes), config, device)
-        warning = "" if saved or donor else _too_few_steps(config, training.steps_per_epoch, device)
+        steps = _most_steps(config, training.steps_per_epoch, device)
+        warning = "" if saved or source else model.warning_from_scratch(config, steps)
         job = Job(model.title, model, training, validation, evaluator, classes, chosen, warning)
         return run_job(job, config, device, dtype, resumed)
 
@@ -70,17 +81,22 @@ def _tables(config: Config) -> tuple[AnnotationTable, AnnotationTable]:
     return table, dataset.split("val")
 
 
-def _from_donor(from_file: Mapping[str, Any], flags: Mapping[str, Any], donor: Checkpoint) -> Config:
+def _from_source(from_file: Mapping[str, Any], flags: Mapping[str, Any], source: Checkpoint) -> Config:
     """`--weights` passes on its model and recipe, but nothing that belongs to its data."""
-    for name in ("model", "element", "backbone", "decoder"):
-        if from_file.get(name, donor.config[name]) != donor.config[name]:
-            warn(f"--weights keeps its own model, with {name} {donor.config[name]}. Only the recipe comes from --cfg.")
+    for name in sorted({"model", "element", "backbone", "decoder"} & source.config.keys()):
+        if from_file.get(name, source.config[name]) != source.config[name]:
+            warn(f"--weights keeps its own model, with {name} {source.config[name]}. Only the recipe comes from --cfg.")
     left_behind = {*names_in(Data), "max_minutes", "tile"}
-    learned_with = {"anchor_size", "anchors", "point_radius", *["num_queries"] * (donor.config["decoder"] == "detr")}
-    settings = {name: value for name, value in donor.config.items() if name not in left_behind}
-    settings |= {name: None for name in donor.chosen if name not in learned_with}
+    learned_with = {
+        "anchor_size",
+        "anchors",
+        "point_radius",
+        *["num_queries"] * (source.config.get("decoder") == "detr"),
+    }
+    settings = {name: value for name, value in source.config.items() if name not in left_behind}
+    settings |= {name: None for name in source.chosen if name not in learned_with}
     settings |= {name: from_file[name] for name in names_in(InputSize) & from_file.keys()}
-    return combine(from_file, flags, replace(donor, config=settings, chosen=[]), free=["num_queries"])
+    return combine(from_file, flags, replace(source, config=settings, chosen=[]), free=["num_queries"])
 
 
 def _fit_to_data(
@@ -105,28 +121,18 @@ def _fit_to_data(
     return config, sorted({*chosen, *(resumed.chosen if resumed else ())})
 
 
-def _new_model(config: Config, table: AnnotationTable, donor: Checkpoint | None) -> Detector:
+def _new_model(config: Config, table: AnnotationTable, source: Checkpoint | None) -> Detector:
     model = build_model(config, len(table.classes))
-    if donor:
-        known = table.labels_in(donor.classes).tolist()
-        transfer_weights(model, donor, known)
+    if source:
+        known = table.labels_in(source.classes).tolist()
+        transfer_weights(model, source, known)
         if new := [category.name for category, label in zip(table.classes, known, strict=True) if label < 0]:
             say(f"The class head starts afresh for {some(new)}.")
-    elif config.pretrained:
-        model.load_pretrained(config.pretrained)
-    elif config.model == "wheatlo" and config.lr <= WHEATLO_RATE:
-        warn("This rate is for a trained extractor. Give one as --pretrained, or use --cfg wheatlo_scratch.")
-    elif config.backbone == "resnet50":
-        warn("This ResNet-50 is untrained. Add --pretrained imagenet, or --weights facebook/detr-resnet-50.")
+    elif pretrained := config.get("pretrained"):
+        model.load_pretrained(pretrained)
     return model
 
 
-def _too_few_steps(config: Config, steps_per_epoch: int, device: torch.device) -> str:
+def _most_steps(config: Config, steps_per_epoch: int, device: torch.device) -> float:
     by_epochs = steps_per_epoch * (config.epochs or float("inf"))
-    steps = min(by_epochs, GENEROUS_STEPS_A_MINUTE[device.type] * (config.max_minutes or float("inf")))
-    if (config.model, config.decoder) != ("detr", "detr") or steps >= STEPS_FOR_DETR_DECODER:
-        return ""
-    return (
-        f"This run has at most {steps:,.0f} steps. From scratch, the paper's recipe needs hundreds of thousands "
-        "before AP leaves 0. For a small dataset or a short run, use --cfg quick."
-    )
+    return min(by_epochs, GENEROUS_STEPS_A_MINUTE[device.type] * (config.max_minutes or float("inf")))

@@ -8,8 +8,8 @@ from typing import Any
 from ...util.errors import UserError, some
 from ...util.files import read_json
 from ...util.structures import Category
-from ..draft import MODEL_LABELLED, Draft
-from ..listing import Listing, split_in
+from .draft import MODEL_LABELLED, Draft
+from .listing import Listing, split_in
 
 SNIFFED_BYTES = 1 << 20
 TELLING_KEYS = ((b'"images"', b'"file_name"'), (b'"annotations"', b'"image_id"'))

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from ...util.console import Progress
 from ...util.errors import UserError, some
 from ...util.structures import Category
-from ..draft import UNSPLIT, Draft
-from ..listing import Listing, folder_of, name_key
+from .draft import UNSPLIT, Draft
+from .listing import Listing, folder_of, name_key
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from ...util.errors import UserError
 from ...util.files import read_text
 from ...util.structures import Category, Size
-from ..draft import Draft
-from ..listing import Listing, folder_of, split_in
+from .draft import Draft
+from .listing import Listing, folder_of, split_in
 
 HEADER = re.compile(r"(?im)^.*(image[_ ]?id.*bbox|bbox.*image[_ ]?id|boxes[_ ]?string).*$")
 HEADER_WITHIN = 4096

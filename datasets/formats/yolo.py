@@ -9,8 +9,8 @@ from ...util.console import Progress
 from ...util.errors import UserError, some
 from ...util.files import read_text, read_yaml
 from ...util.structures import Category
-from ..draft import MODEL_LABELLED, UNSPLIT, Draft
-from ..listing import SPLIT_WORDS, Listing, folder_of, name_key, parts_of, read_lines, split_in, suffix_of
+from .draft import MODEL_LABELLED, UNSPLIT, Draft
+from .listing import SPLIT_WORDS, Listing, folder_of, name_key, parts_of, read_lines, split_in, suffix_of
 
 YAML = (".yaml", ".yml")
 NOT_LABELS = ("classes", "readme", "license", "notes")

@@ -6,29 +6,30 @@ from pathlib import Path
 import safetensors.torch
 from torch import nn
 
+from ...settings.config import Config
+from ...settings.resolve import read_settings
 from ...util.checkpoint import Checkpoint
-from ...util.config import Config
 from ...util.errors import UserError
 from ...util.files import read_json
-from ...util.settings import read_settings
 from ...util.structures import Category
 
 DETR_R50 = "facebook/detr-resnet-50"
 # Applied in order, from the hub's names to ours.
 RENAMES = (
-    (r"^model\.backbone\.conv_encoder\.model", "encoder.stem.resnet"),
-    (r"^model\.input_projection", "encoder.stem.project"),
-    (r"^model\.encoder\.(layers\.\d+)\.self_attn_layer_norm", r"encoder.stages.0.\1.around_attention.norm"),
-    (r"^model\.encoder\.(layers\.\d+)\.self_attn", r"encoder.stages.0.\1.attention"),
-    (r"^model\.encoder", "encoder.stages.0"),
+    (r"^model\.backbone\.conv_encoder\.model", "backbone.resnet"),
+    (r"^model\.input_projection", "backbone.project"),
+    (r"^model\.(encoder\.layers\.\d+)\.self_attn_layer_norm", r"\1.norm1"),
+    (r"^model\.(encoder\.layers\.\d+)\.final_layer_norm", r"\1.norm2"),
+    (r"^model\.(encoder\.layers\.\d+)\.self_attn", r"\1.attention"),
+    (r"^model\.encoder", "encoder"),
     (r"^model\.decoder\.layernorm", "decoder.norm"),
     (r"^model\.decoder", "decoder"),
     (r"^model\.query_position_embeddings\.weight", "decoder.queries"),
     (r"^class_labels_classifier", "decoder.class_head.layers.0"),
     (r"^bbox_predictor", "decoder.box_head"),
-    (r"self_attn_layer_norm", "around_self.norm"),
-    (r"encoder_attn_layer_norm", "around_cross.norm"),
-    (r"final_layer_norm", "around_ffn.norm"),
+    (r"self_attn_layer_norm", "norm1"),
+    (r"encoder_attn_layer_norm", "norm2"),
+    (r"final_layer_norm", "norm3"),
     (r"self_attn", "self_attention"),
     (r"encoder_attn", "cross_attention"),
     (r"q_proj", "query"),
@@ -70,7 +71,7 @@ def load_detr_r50() -> Checkpoint:
         for pattern, replacement in RENAMES:
             name = re.sub(pattern, replacement, name)
         if not name.endswith("num_batches_tracked"):
-            weights[name] = tensor.flatten(1) if name == "encoder.stem.project.weight" else tensor
+            weights[name] = tensor.flatten(1) if name == "backbone.project.weight" else tensor
     names = read_json(Path(config_file))["id2label"]
     classes = [Category(number, names[str(number)]) for number in range(len(names))]
     return Checkpoint(weights, Config(**read_settings("detr_r50")).stored(), classes)

@@ -11,18 +11,34 @@ from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.ops import box_iou, sigmoid_focal_loss
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
+from ...settings.baselines import RetinaNetSettings
+from ...settings.config import Config
 from ...util.device import full_precision, send
-from ...util.seam import Losses
+from ...util.interface import Losses
 from ...util.structures import Instances
 from ..boxes import move_box, to_centred, to_corners
-from ..normalise import Normalise
+from ..detector import DEFAULT_OBJECT_SIDE, DEFAULT_QUERIES
+from ..tokeniser import Normalise
 from .anchored import AnchorDetector, Candidates
+from .detr_r50 import TRAINED_PARTS
 from .hub import load_resnet
-from .resnet import TRAINED_PARTS
 
 STRIDES = (8, 16, 32, 64, 128)
 SCALES, PROPORTIONS = (1, 2 ** (1 / 3), 2 ** (2 / 3)), (0.5, 1.0, 2.0)
 OBJECT_IOU, BACKGROUND_IOU = 0.5, 0.4  # An anchor between the two is not trained on.
+
+
+def build_retinanet(config: Config, num_classes: int) -> "RetinaNet":
+    settings = config.of(RetinaNetSettings)
+    return RetinaNet(
+        settings.resnet_depth,
+        settings.hidden_dim,
+        num_classes,
+        anchor_size=settings.anchor_size or DEFAULT_OBJECT_SIDE,
+        queries=config.num_queries or DEFAULT_QUERIES,
+        pretrained=bool(settings.pretrained),
+        trainable=settings.lr_backbone > 0,
+    )
 
 
 class RetinaNet(AnchorDetector):
@@ -43,7 +59,7 @@ class RetinaNet(AnchorDetector):
         self.generator = AnchorGenerator(sides, [PROPORTIONS] * len(STRIDES))
         for name, parameter in self.extractor.named_parameters():
             parameter.requires_grad_(not pretrained or name.startswith(TRAINED_PARTS))
-        self.settle_extractor(trainable)
+        self.freeze_extractor(trainable)
 
     @property
     def extractor(self) -> nn.Module:
@@ -52,7 +68,7 @@ class RetinaNet(AnchorDetector):
     def load_pretrained(self, source: str) -> None:
         load_resnet(self.extractor, source, self.depth)
 
-    def look(self, planes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def predict_anchors(self, planes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = list(self.backbone(planes).values())
         outputs = self.head(features)
         self.generator.set_cell_anchors(torch.float32, planes.device)
@@ -66,7 +82,7 @@ class RetinaNet(AnchorDetector):
     def loss(self, raw: Candidates, targets: Sequence[Instances], totals: Sequence[float] | None = None) -> Losses:
         """Each image's terms are divided by its own number of matched anchors, as torchvision's are."""
         (images,) = totals or self.count(targets)
-        with full_precision(raw.sizes):
+        with full_precision(raw.input_sizes):
             terms = torch.stack([self._terms(raw, image, target) for image, target in enumerate(targets)])
         losses = Losses()
         losses["loss_ce"], losses["loss_bbox"] = terms.sum(0) / max(images, 1)

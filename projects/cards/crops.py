@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...datasets.augment import Looks
-from ...datasets.discover import load_dataset
+from ...datasets.formats.discover import load_dataset
 from ...datasets.images import load_pixels, resize
-from ...datasets.render import recolour
-from ...datasets.samples import Draw, Sample, ScoredSamples
+from ...datasets.loading.augment import FlipAndJitter
+from ...datasets.loading.render import recolour
+from ...datasets.loading.samples import Draw, Sample, ScoredSamples
 from ...datasets.table import AnnotationTable
 from ...util.errors import UserError
 from ...util.structures import Size
@@ -23,7 +23,7 @@ from .stn import CARD_SPAN
 
 CROP = (192, 320)
 BOX_JITTER = 0.06  # More than a detector errs by, as a share of the box.
-LOOKS = Looks(hflip=0, jitter=0.3, jitter_hue=0.5, jitter_chance=0.8)
+LOOKS = FlipAndJitter(hflip=0, jitter=0.3, jitter_hue=0.5, jitter_chance=0.8)
 MOST_DIGITS = 24
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ...datasets.formats.writing import UniqueStems
 from ...datasets.geometry import iou_table, pair_in_order
-from ...datasets.writing import UniqueStems
 from ...inference.drawing import class_colour, draw_objects, sheet
 from ...inference.predictor import Predictor
 from ...inference.sources import source_picture

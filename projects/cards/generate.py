@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageFont
 
-from ...datasets.checking import held_out
-from ...datasets.evaluator import as_keypoints
+from ...datasets.formats.checking import held_out
+from ...datasets.formats.listing import image_files, suffix_of, walk
+from ...datasets.formats.writing import require_empty
 from ...datasets.images import load_square
-from ...datasets.listing import image_files, suffix_of, walk
-from ...datasets.writing import require_empty
+from ...datasets.scoring.evaluator import as_keypoints
 from ...inference.predictor import ahead
 from ...util.console import Progress
 from ...util.errors import UserError

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ...inference.predictor import Predictor
 from ...inference.sources import Source, read_source, source_picture
-from ...util.checkpoint import load_checkpoint
+from ...util.checkpoint import load_checkpoint, locate
 from ...util.device import autocast, pick_device, pick_dtype
-from ...util.run_folder import locate
 from ...util.structures import ImageBatch, Size
 from .crops import cut, needed_scale
 from .design import HEIGHT, WIDTH
@@ -65,11 +64,11 @@ def find_cards(detector: Predictor, photo: Source, threshold: float | None = Non
 class CardReader:
     def __init__(self, weights: str | Path, device: str = "auto", precision: str = "auto") -> None:
         """`weights` is a run of `wbdetr cards train`, or its checkpoint."""
-        checkpoint = load_checkpoint(locate(weights), ReaderConfig)
+        checkpoint = load_checkpoint(locate(weights), ReaderConfig.KIND)
         self.device = pick_device(device)
         self.dtype = pick_dtype(precision, self.device)
         with torch.random.fork_rng([]):
-            self.model = build_reader(ReaderConfig(**checkpoint.config))
+            self.model = build_reader(ReaderConfig.restored(checkpoint.config))
         self.model.load_state_dict(checkpoint.model)
         self.model.to(self.device).eval()
 

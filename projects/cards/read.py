@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...datasets.writing import UniqueStems
+from ...datasets.formats.writing import UniqueStems
 from ...inference.predictor import Predictor
 from ...util.console import say, warn
 from ...util.errors import UserError

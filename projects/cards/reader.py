@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...util.device import send
-from ...util.seam import Losses, Trainable
+from ...util.interface import Losses, Trainable
 from ...util.structures import ImageBatch, Size
 from .settings import ReaderConfig
 from .stn import CARD_SPAN, SpatialTransformer, card_corners, identity, sample
@@ -107,7 +107,9 @@ class Reader(Trainable):
         digits, coordinates = totals or self.count(targets)
         losses, device = Losses(), raw.transforms.device
         labelled = send(torch.tensor([bool(each.number) for each in targets]), device)
-        losses["loss_ctc"] = (_surprise(raw, [each.number for each in targets]) * labelled).sum() / max(digits, 1)
+        losses["loss_ctc"] = (_negative_log_likelihood(raw, [each.number for each in targets]) * labelled).sum() / max(
+            digits, 1
+        )
         if self.stn:
             wanted = send(torch.stack([each.corners for each in targets]), device)
             errors = (
@@ -119,11 +121,11 @@ class Reader(Trainable):
     def decode(self, raw: ReaderOutput, sizes: Sequence[Size]) -> list[Reading]:
         paths = raw.log_probabilities.argmax(2).T.tolist()
         numbers = ["".join(str(symbol) for symbol, _ in groupby(path) if symbol != BLANK) for path in paths]
-        confidences = (-_surprise(raw, numbers)).exp().clamp(max=1).tolist()
+        confidences = (-_negative_log_likelihood(raw, numbers)).exp().clamp(max=1).tolist()
         return list(map(Reading, numbers, confidences, card_corners(raw.transforms[-1]).detach().cpu()))
 
 
-def _surprise(raw: ReaderOutput, numbers: Sequence[str]) -> Tensor:
+def _negative_log_likelihood(raw: ReaderOutput, numbers: Sequence[str]) -> Tensor:
     """[B]: minus the logarithm of each number's probability, over all the ways to lay it on the columns."""
     digits = torch.tensor([int(digit) for number in numbers for digit in number], dtype=torch.int64)
     columns, lengths = torch.full((len(numbers),), len(raw.log_probabilities)), torch.tensor(list(map(len, numbers)))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from ...util.run_config import RunConfig, usual
-from ...util.schema import setting
+from ...settings.run import RunConfig, with_default
+from ...settings.schema import architecture, setting
 
 
 @dataclass(frozen=True)
@@ -12,19 +12,19 @@ class ReaderConfig(RunConfig):
     KIND: ClassVar[str] = "card reader"
     PATHS: ClassVar[tuple[str, ...]] = ("data", "images", "mix")
 
-    epochs: int | None = usual("epochs", 15)
-    batch_size: int = usual("batch_size", 16)
-    effective_batch: int = usual("effective_batch", 16)
-    lr: float = usual("lr", 2e-3)
-    weight_decay: float = usual("weight_decay", 0.05)
-    clip_max_norm: float = usual("clip_max_norm", 5.0)
-    schedule: Literal["step", "cosine", "linear"] = usual("schedule", "linear")
-    warmup_steps: int = usual("warmup_steps", 100)
-    eval_every: int | None = usual("eval_every", None)
+    epochs: int | None = with_default("epochs", 15)
+    batch_size: int = with_default("batch_size", 16)
+    effective_batch: int = with_default("effective_batch", 16)
+    lr: float = with_default("lr", 2e-3)
+    weight_decay: float = with_default("weight_decay", 0.05)
+    clip_max_norm: float = with_default("clip_max_norm", 5.0)
+    schedule: Literal["step", "cosine", "linear"] = with_default("schedule", "linear")
+    warmup_steps: int = with_default("warmup_steps", 100)
+    eval_every: int | None = with_default("eval_every", None)
 
     corner_loss_coef: float = setting(10.0, "weight of the corners' L1 loss, where they are labelled")
-    stn_passes: int = setting(3, "times that the STN looks again at its own result", low=1, high=8)
-    stn: Literal["projective", "affine", "none"] = setting("projective", "the STN's transform")
+    stn_passes: int = architecture(3, "times that the STN looks again at its own result", low=1, high=8)
+    stn: Literal["projective", "affine", "none"] = architecture("projective", "the STN's transform")
     mix_share: float = setting(0.5, "share of the training photos that come from it", low=0.01, high=0.99)
     mix: str = setting("", "a second dataset, such as generated photos, to mix into the training split")
     images: str = setting("", "folder of the photos, when they lie elsewhere")

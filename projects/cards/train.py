@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...datasets.loaders import EvalLoader, TrainLoader
+from ...datasets.loading.loaders import EvalLoader, TrainLoader
 from ...runner import Job, launched, run_job, task_settings
 from ...util.errors import UserError
 from .crops import Crops, open_cards
@@ -14,7 +14,7 @@ from .settings import ReaderConfig
 
 
 def train(settings: Mapping[str, Any]) -> Path:
-    config, resumed = task_settings(ReaderConfig, settings, fixed=("stn", "stn_passes"))
+    config, resumed = task_settings(ReaderConfig, settings)
     if not config.data:
         raise UserError("Give --data, such as a folder from `wbdetr cards generate`.")
     with launched(config) as (device, dtype):

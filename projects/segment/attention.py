@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.kernels import softmax_attention
+from ...models.accelerate.kernels import softmax_attention
 
 
 def attend(layer: Any, hidden_states: Tensor) -> tuple[Tensor, None]:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...datasets.augment import Looks
-from ...datasets.discover import announce, open_dataset
+from ...datasets.formats.discover import announce, open_dataset
+from ...datasets.formats.listing import image_files, name_key, split_in, suffix_of, walk
 from ...datasets.images import load_pixels, opened, resize, upright_size
-from ...datasets.listing import image_files, name_key, split_in, suffix_of, walk
-from ...datasets.render import recolour
-from ...datasets.samples import Draw, Sample, ScoredSamples
+from ...datasets.loading.augment import FlipAndJitter
+from ...datasets.loading.render import recolour
+from ...datasets.loading.samples import Draw, Sample, ScoredSamples
 from ...util.console import Progress, warn
 from ...util.errors import UserError, some
 from ...util.structures import ImageBatch, Size
@@ -28,7 +28,7 @@ from .model import Prompts
 
 MOST_OBJECTS = 8  # of an image, in one training step
 LEAST_SCALE = 0.6
-LOOKS = Looks(hflip=0.5, jitter=0.2, jitter_hue=0.05, jitter_chance=0.5)
+LOOKS = FlipAndJitter(hflip=0.5, jitter=0.2, jitter_hue=0.05, jitter_chance=0.5)
 
 
 @dataclass(frozen=True)

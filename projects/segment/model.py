@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ...models.normalise import Normalise
+from ...models.tokeniser import Normalise
 from ...util.device import send
 from ...util.errors import UserError, import_extra
-from ...util.seam import Losses, Trainable
+from ...util.interface import Losses, Trainable
 from ...util.structures import ImageBatch, Inputs, Size
 from .attention import attend
 from .lora import add_lora

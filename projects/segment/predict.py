@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from ...datasets.writing import UniqueStems
+from ...datasets.formats.writing import UniqueStems
 from ...inference.drawing import class_colour, draw_objects
 from ...inference.sources import source_picture
 from ...util.console import Progress, warn

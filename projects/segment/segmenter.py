@@ -11,10 +11,9 @@ from torch import Tensor
 
 from ...datasets.images import resize
 from ...inference.sources import Source, read_source
-from ...util.checkpoint import load_checkpoint
+from ...util.checkpoint import load_checkpoint, locate
 from ...util.device import autocast, explaining_memory, pick_device, pick_dtype
 from ...util.errors import UserError
-from ...util.run_folder import locate
 from ...util.structures import ImageBatch, Size
 from . import masks
 from .data import input_size, scaled_boxes
@@ -38,7 +37,7 @@ class Segmenter:
         """`adapter` is a .safetensors file or a run's folder. `base` is by default the one that it records."""
         self.device = pick_device(device)
         self.dtype = pick_dtype(precision, self.device)
-        saved = load_checkpoint(locate(adapter), AdapterConfig) if adapter else None
+        saved = load_checkpoint(locate(adapter), AdapterConfig.KIND) if adapter else None
         self.description: dict[str, Any] = saved.config if saved else {"base": SAM_BASE, "rank": 0, "targets": ""}
         sam = load_sam(base or self.description["base"])
         with torch.random.fork_rng([]):

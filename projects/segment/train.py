@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...datasets.checking import held_out
-from ...datasets.loaders import EvalLoader, TrainLoader
+from ...datasets.formats.checking import held_out
+from ...datasets.loading.loaders import EvalLoader, TrainLoader
 from ...runner import Job, launched, run_job, task_settings
 from ...util import distributed
-from ...util.checkpoint import load_checkpoint, save_checkpoint
+from ...util.checkpoint import load_checkpoint, locate, save_checkpoint
 from ...util.console import Progress, say
 from ...util.device import autocast
 from ...util.errors import UserError
-from ...util.run_folder import locate
 from ...util.structures import ImageBatch
 from .data import Photo, Prompted, input_size, open_photos
 from .model import Sam, load_sam
@@ -32,7 +31,7 @@ def train(settings: Mapping[str, Any]) -> Path:
     """Returns the adapter's path."""
     if os.path.isdir(base := os.path.expanduser(settings.get("base", ""))):
         settings = {**settings, "base": os.path.abspath(base)}
-    config, resumed = task_settings(AdapterConfig, settings, fixed=DESCRIPTION)
+    config, resumed = task_settings(AdapterConfig, settings)
     with launched(config) as (device, dtype):
         train_photos, val_photos = _split(open_photos(config.data, config.images), config)
         model = Sam(load_sam(config.base), dtype, config.rank, config.targets, config.grad_checkpoint).to(device)
@@ -50,7 +49,7 @@ def train(settings: Mapping[str, Any]) -> Path:
         )
         folder = run_job(job, config, device, dtype, resumed)
         if distributed.is_main():
-            best = load_checkpoint(locate(folder), AdapterConfig)
+            best = load_checkpoint(locate(folder), AdapterConfig.KIND)
             description = {name: best.config[name] for name in DESCRIPTION}  # A file for sharing names no data.
             save_checkpoint(replace(best, config=description), folder / ADAPTER)
             say(f"The adapter is {folder / ADAPTER}")

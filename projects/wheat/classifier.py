@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...datasets.checking import held_out
+from ...datasets.formats.checking import held_out
+from ...datasets.formats.listing import image_files
 from ...datasets.images import load_square
-from ...datasets.listing import image_files
-from ...datasets.loaders import EvalLoader, TrainLoader
-from ...datasets.samples import Draw, Sample, ScoredSamples
+from ...datasets.loading.loaders import EvalLoader, TrainLoader
+from ...datasets.loading.samples import Draw, Sample, ScoredSamples
+from ...models.baselines.darknet import Darknet53, unit_range
 from ...runner import Job, launched, run_job, task_settings
 from ...util.errors import UserError
-from ...util.seam import Losses, Trainable
+from ...util.interface import Losses, Trainable
 from ...util.structures import ImageBatch, Size
-from .darknet import Darknet53, unit_range
 from .settings import ClassifierConfig
 
 LEAST_CROP = 0.6  # of the photo's short side
@@ -100,7 +100,7 @@ def _split(config: ClassifierConfig) -> tuple[Photos, Photos]:
 
 
 def pretrain(settings: Mapping[str, Any]) -> Path:
-    config, resumed = task_settings(ClassifierConfig, settings, fixed=("darknet_width",))
+    config, resumed = task_settings(ClassifierConfig, settings)
     with launched(config) as (device, dtype):
         (train, val), model = _split(config), WheatOrNot(config.darknet_width)
         if resumed:

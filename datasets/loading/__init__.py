@@ -1,0 +1,1 @@
+"""From an annotation table to batches: augmentation plans, rendering, batching and loaders."""

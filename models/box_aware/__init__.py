@@ -1,0 +1,1 @@
+"""The decoder that learns in minutes."""

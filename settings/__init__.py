@@ -1,0 +1,1 @@
+"""Declaring settings, the sections that hold them, and resolving them from flags, YAML and checkpoints."""

@@ -1,0 +1,109 @@
+"""Combines defaults, a checkpoint's settings, a YAML file and flags into one `Config`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..util.errors import UserError, some, suggestion
+from ..util.files import read_yaml
+from .config import Config, all_settings
+from .data import InputSize
+from .schema import architecture_names, names_in, parse_value, settings_of
+
+if TYPE_CHECKING:  # It imports torch, which `--help` must not wait for.
+    from ..util.checkpoint import Checkpoint
+
+PACKAGE = Path(__file__).resolve().parents[1]
+ALIASES = {"data": "coco_path"}
+NO_MASKS = "WB-DETR has no mask head; `wbdetr segment` turns its boxes into masks"
+REFUSED = {
+    "masks": NO_MASKS,
+    "frozen_weights": NO_MASKS,
+    "mask_loss_coef": NO_MASKS,
+    "dice_loss_coef": NO_MASKS,
+    "coco_panoptic_path": NO_MASKS,
+    "dilation": "there is no dilated backbone; --out_stride 16 gives WB-DETR finer tokens",
+    "remove_difficult": "DETR itself never reads it",
+    "num_classes": "the classes come from the data",
+}
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in [PACKAGE / "config.yaml", *sorted(PACKAGE.glob("configs/*.yaml"))]}
+
+
+def checked(values: Mapping[Any, Any], prefix: str = "", schema: type = Config, plugin: str = "") -> dict[str, Any]:
+    """Gives the values under their own names and types. `prefix` is how the user wrote a name: `--` for a flag."""
+    specs = all_settings(values.get("plugin", plugin)) if schema is Config else settings_of(schema)
+    result = {}
+    aliases = ALIASES if schema is Config else {}
+    for key, value in values.items():
+        name = aliases.get(key, str(key))
+        if name in REFUSED and schema is Config:
+            raise UserError(f"{prefix}{name} is not supported: {REFUSED[name]}.")
+        if name not in specs:
+            known = [prefix + known for known in (*specs, *aliases)]
+            raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
+        if name in result:
+            raise UserError(f"{prefix}data and {prefix}coco_path are the same setting: give one.")
+        result[name] = parse_value(specs[name], value)
+    return result
+
+
+def read_settings(cfg: str | Path, schema: type = Config, plugin: str = "") -> dict[str, Any]:
+    """Reads a YAML file, or the preset of that name."""
+    path = Path(cfg).expanduser()
+    if schema is Config and not path.is_file():
+        known = presets()
+        name = str(cfg).removesuffix(".yaml")
+        if name not in known:
+            raise UserError(
+                f"--cfg {cfg} is neither a file nor a preset ({', '.join(known)}).{suggestion(name, known)}"
+            )
+        path = known[name]
+    values = read_yaml(path)
+    try:
+        if "plugin" in values:
+            raise UserError("a settings file cannot name code to run. Give --plugin as a flag.")
+        return checked(values, schema=schema, plugin=plugin)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def combine(
+    from_file: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    checkpoint: "Checkpoint | None" = None,
+    free: Sequence[str] = (),
+) -> Config:
+    """Weakest first: defaults, the checkpoint's settings, the YAML, flags. Flags may change `free` of its model."""
+    saved = dict(checkpoint.config) if checkpoint else {}
+    if checkpoint and "max_size" in checkpoint.chosen and flags.get("image_size"):
+        saved["max_size"] = flags["image_size"]  # It only ever followed image_size.
+    if checkpoint and "num_queries" in checkpoint.chosen and (flags.get("num_queries") or 0) < saved["num_queries"]:
+        flags = {**flags, "num_queries": None}  # The data raised it, and the same command must still resume.
+    known = all_settings(flags.get("plugin", ""))
+    if unknown := sorted(saved.keys() - known.keys()):
+        raise UserError(
+            f"The checkpoint has the settings {some(unknown)}. If they are a plugin's, give its file as --plugin; "
+            "if they are of a newer release, upgrade wbdetr."
+        )
+    fixed = architecture_names(known.values())
+    refuse_contradictions(fixed - set(free), flags, saved)
+    kept = {name: saved[name] for name in (fixed | names_in(InputSize)) & saved.keys()}
+    # To a checkpoint, `auto` means what was chosen for it then.
+    typed = {name: value for name, value in flags.items() if value is not None or name not in kept}
+    values = {**saved, **from_file, **kept, **typed}
+    if "coco_path" in flags and "images" not in flags and flags["coco_path"] != saved.get("coco_path"):
+        values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
+    config = Config.selected(values)
+    for name in flags:
+        config.require_read(name, "--")
+    return config
+
+
+def refuse_contradictions(names: Iterable[str], given: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """`names` are the settings that shaped the checkpoint's model."""
+    for name in sorted(given.keys() & saved.keys() & set(names)):
+        if given[name] not in (saved[name], None):
+            raise UserError(f"--{name} {given[name]} contradicts the checkpoint, which was built with {saved[name]}.")

@@ -1,0 +1,117 @@
+"""What only a GPU can show. `benchmarks/gpu.py` runs these."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from helpers import (
+    BOX_AWARE,
+    RETINANET,
+    TINY,
+    WHEATLO,
+    finish,
+    launcher,
+    log_of,
+    noise,
+    objects,
+    shaken,
+    start,
+    tiny_config,
+    tiny_model,
+    wbdetr,
+)
+
+from wbdetr.training.optimiser import Optimiser
+from wbdetr.util.structures import ImageBatch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+decoders = pytest.mark.parametrize("settings", [{}, BOX_AWARE | {"optimizer": "muon"}], ids=["detr", "box_aware"])
+GPU = torch.device("cuda")
+
+
+@decoders
+def test_the_gpu_gives_the_cpus_loss_and_gradients(settings, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    on_cpu = shaken(tiny_model(dropout=0, **settings))
+    images, targets = ImageBatch.of([noise(70, 90), noise(50, 101)]), [objects(3), objects(0)]
+    results = []
+    for model, batch in ((on_cpu, images), (copy.deepcopy(on_cpu).cuda(), images.to(GPU))):
+        loss = sum(model.loss(model(batch), targets).values())
+        results.append([loss, *torch.autograd.grad(loss, model.parameters())])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2, check_device=False)
+
+
+@decoders
+def test_a_step_waits_for_the_gpu_once(settings):
+    model = tiny_model(**settings).cuda()
+    optimiser = Optimiser(model, tiny_config(**settings), torch.bfloat16)
+    images, targets = ImageBatch.of([noise(70, 90), noise(50, 101)]).pin_memory(), [objects(3), objects(1)]
+    for mode in ("default", "warn"):  # The first step makes the optimiser's state.
+        torch.cuda.set_sync_debug_mode(mode)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            with torch.autocast("cuda", torch.bfloat16):
+                raw = model(images.to(GPU))
+            sum(model.loss(raw, targets).values()).backward()
+            optimiser.step(1.0)
+    torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+@decoders
+def test_a_run_trains_resumes_and_predicts_in_bf16(settings, shapes):
+    common = {"cfg": TINY, "data": shapes, "device": "cuda", "precision": "bf16", "output_dir": "run", "resume": "auto"}
+    assert wbdetr(epochs=5, **common, **settings) == wbdetr(epochs=20, **common) == 0
+    log = log_of("run")
+    assert len(log) == 20 and log[-1]["train_loss"] < log[0]["train_loss"]
+    assert wbdetr("predict", shapes / "val2017", weights="run") == wbdetr("--eval", resume="run", device="cpu") == 0
+
+
+@decoders
+def test_replayed_graphs_accumulate_the_plain_gradients_over_several_shapes(settings, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    sizes = [((70, 90), (50, 81)), ((64, 128), (64, 128)), ((90, 70), (66, 75)), ((70, 90), (50, 81))]
+    batches = [
+        (ImageBatch.of([noise(*size, seed) for size in pair]).to(GPU), [objects(3), objects(seed)])
+        for seed, pair in enumerate(sizes)
+    ]
+    results = []
+    for graphs in (False, True):
+        model, losses = shaken(tiny_model(dropout=0, cuda_graphs=graphs, **settings)).cuda(), []
+        for images, targets in batches:
+            losses.append(sum(model.loss(model(images), targets).values()))
+            losses[-1].backward()
+        results.append([*losses, *(parameter.grad for parameter in model.parameters())])
+    assert len(model.recordings._by_shape) == 2
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cuda_graphs": True},
+        BOX_AWARE | {"element": "point"},
+        RETINANET,
+        WHEATLO | {"classes": "dañado", "optimizer": "sgd"},
+    ],
+    ids=["graphs", "points", "retinanet", "wheatlo"],
+)
+def test_other_models_train_and_predict(settings, shapes):
+    common = {"data": shapes, "device": "cuda", "precision": "bf16", "output_dir": "run", "num_workers": 1}
+    assert wbdetr(cfg=TINY, epochs=12, eval_every=6, augment="none", clip_max_norm=10, **common, **settings) == 0
+    assert log_of("run")[-1]["train_loss"] < log_of("run")[0]["train_loss"]
+    assert wbdetr("predict", shapes / "val2017", weights="run") == 0
+
+
+def test_the_projects_train(tiny_sam, rings, cards):
+    common = {"device": "cuda", "epochs": 2, "num_workers": 1}
+    for targets in ("both", "decoder"):
+        assert wbdetr("segment", "train", data=rings, base=tiny_sam, targets=targets, output_dir=targets, **common) == 0
+    assert wbdetr("segment", "eval", "both", "decoder", data=rings) == 0
+    assert wbdetr("cards", "train", data=cards, output_dir="reader", **common) == 0
+    assert all(log_of(run)[-1]["train_grad_norm"] > 0 for run in ("both", "decoder", "reader"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_nccl(shapes):
+    assert "2 x cuda" in finish(start(through=launcher(2), cfg=TINY, data=shapes, device="cuda", output_dir="run"))

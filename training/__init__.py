@@ -1,0 +1,1 @@
+"""A run's state, optimisers, schedule, metrics and folder."""

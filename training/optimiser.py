@@ -1,0 +1,65 @@
+"""Turns gradients into new weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..settings.run import RunConfig
+from ..util.errors import UserError
+from ..util.interface import Trainable
+from .muon import Muon
+
+SGD_MOMENTUM = 0.9
+
+
+class Optimiser:
+    """Clips the gradient and steps the optimisers, unless the gradient is not finite."""
+
+    def __init__(self, model: Trainable, config: RunConfig, dtype: torch.dtype) -> None:
+        by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "other": []}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                by_role[model.role_of(name)].append(parameter)
+        self.parameters = [parameter for group in by_role.values() for parameter in group]
+        self.config = config
+        self.optimizers: dict[str, torch.optim.Optimizer] = {}
+        if config.optimizer == "muon" and by_role["hidden"]:
+            self.optimizers["muon"] = Muon(by_role.pop("hidden"), config.lr, config.weight_decay, dtype)
+        groups = [{"params": group, "role": role} for role, group in by_role.items() if group]
+        if config.optimizer == "sgd":
+            self.optimizers["sgd"] = sgd = torch.optim.SGD(groups, momentum=SGD_MOMENTUM, fused=True)
+            for parameter in self.parameters:  # A first step that is skipped would leave these unwritten.
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        else:
+            self.optimizers["adamw"] = torch.optim.AdamW(groups, fused=True)
+
+    def step(self, rate_factor: float) -> Tensor:
+        """Returns the gradient's norm before clipping, still on the device."""
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
+        if self.config.clip_max_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_max_norm, norm)
+        found_inf = (~norm.isfinite()).float()
+        for name, optimizer in self.optimizers.items():
+            # Muon needs strong decay to keep its matrices small, and that would wear away biases and norms.
+            decays = name == self.config.optimizer
+            for group in optimizer.param_groups:
+                peak = self.config.peak_rate(group.get("role", "hidden"))
+                group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay * decays)
+            # GradScaler's way of having the device skip a step.
+            optimizer.found_inf = found_inf  # type: ignore[attr-defined]
+            optimizer.step()
+            optimizer.zero_grad()
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        try:
+            for name, optimizer in self.optimizers.items():
+                optimizer.load_state_dict(saved[name])
+        except ValueError:
+            raise UserError(
+                "--lr_backbone cannot freeze or unfreeze a resumed run. Start anew with --weights."
+            ) from None
