@@ -13,8 +13,10 @@ from ..models.attention import attention_weights
 from ..models.box_aware.layer import BoxLayer
 from ..models.lie_t2t import Gate
 from ..util.device import autocast
+from .detections import Detections
 from .drawing import class_colour, draw_objects, sheet
-from .predictor import Detections, Predictor
+from .network import TorchNetwork
+from .predictor import Predictor
 
 PANEL_SIDE, COLUMNS = 400, 4
 MOST_PANELS = 100
@@ -23,7 +25,8 @@ CELL = 4  # pixels, for maps that are drawn from boxes
 
 def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
     """For prepared pixels: attention [detections, h, w], best detection first, and each gate's mean opening [h, w]."""
-    model: Any = predictor.model
+    network, model = predictor.network, predictor.model
+    assert isinstance(network, TorchNetwork)
     layer, gates = model.decoder.layers[-1], [module for module in model.modules() if isinstance(module, Gate)]
     attention: Any = layer.attention if isinstance(layer, BoxLayer) else layer.cross_attention
     calls: dict[nn.Module, tuple[Any, Any]] = {}
@@ -35,9 +38,9 @@ def look_inside(predictor: Predictor, pixels: Tensor) -> tuple[Tensor, list[Tens
             hooks.enter_context(
                 gate.register_forward_hook(lambda gate, _, s: openings[gate].append(s[0].float().mean(-1)))
             )
-        raw = predictor.run([pixels])
+        raw = network.run([pixels])
 
-    with torch.inference_mode(), autocast(predictor.device, predictor.dtype):
+    with torch.inference_mode(), autocast(network.device, network.dtype):
         if isinstance(layer, BoxLayer):  # Its queries attend to each other, so each one's weight lies on its box.
             weights = attention.weights(*calls[attention][0])[0].float().mean(0)
             maps = torch.einsum("qk,khw->qhw", weights, _cover(calls[layer][0][1][0], *pixels.shape[:2]))
@@ -62,7 +65,7 @@ def _cover(boxes: Tensor, height: int, width: int) -> Tensor:
 
 def draw_attention(predictor: Predictor, found: Detections) -> Image.Image:
     """A sheet with a panel for each gate, then one for each detection."""
-    pixels = predictor.prepare(found.source, tile=0).tiles[0]
+    pixels = predictor.prepare(found.original, tile=0).tiles[0]
     attention, gates = look_inside(predictor, pixels)
     backdrop = Image.fromarray(resize(pixels, fitted_size(found.size, PANEL_SIDE, PANEL_SIDE)).numpy())
     scale = backdrop.width / found.size[1]

@@ -1,7 +1,9 @@
 """The things that a user may hand over as an image."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,10 +15,54 @@ from ..util.errors import UserError
 from ..util.structures import Size
 
 Source = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+ScaleFor = Callable[[Size], float]  # From an image's size to the share of it that is needed.
 CHANNELS = (1, 3, 4)
 
 
-def read_source(source: Source, scale_for: Callable[[Size], float] = lambda _: 1.0) -> tuple[Tensor, Size]:
+@dataclass(frozen=True, kw_only=True)
+class Original(ABC):
+    """One picture as it was when it was handed over."""
+
+    source: str | None = None  # The file, camera or stream, by the name that the user gave it.
+    frame: int | None = None
+    seconds: float | None = None
+
+    @abstractmethod
+    def read(self, scale_for: ScaleFor) -> tuple[Tensor, Size]:
+        """As `read_source`."""
+
+    def picture(self) -> Image.Image:
+        """An upright RGB copy, to draw on."""
+        return Image.fromarray(self.read(lambda _: 1.0)[0].numpy())
+
+    def __str__(self) -> str:
+        return (self.source or "an image") + ("" if self.frame is None else f", frame {self.frame}")
+
+
+@dataclass(frozen=True)
+class Pixels(Original):
+    pixels: Tensor  # [h, w, 3] bytes that no one else holds
+
+    def read(self, scale_for: ScaleFor) -> tuple[Tensor, Size]:
+        return self.pixels, (self.pixels.shape[0], self.pixels.shape[1])
+
+
+@dataclass(frozen=True)
+class File(Original):
+    path: str
+
+    def read(self, scale_for: ScaleFor) -> tuple[Tensor, Size]:
+        return read_source(self.path, scale_for)
+
+
+def take(source: Source) -> Original:
+    """Copies pixels at once, because their owner may refill them."""
+    if isinstance(source, str | os.PathLike):
+        return File(os.path.abspath(os.path.expanduser(source)), source=os.fspath(source))
+    return Pixels(read_source(source)[0])
+
+
+def read_source(source: Source, scale_for: ScaleFor = lambda _: 1.0) -> tuple[Tensor, Size]:
     """Upright RGB bytes [h, w, 3], and the full size. A file may be decoded at as little as `scale_for(size)`."""
     if isinstance(source, str | os.PathLike):
         with opened(os.path.expanduser(source)) as image:

@@ -1,4 +1,4 @@
-"""The Python API, `predict` and `export`."""
+"""The Python API and `predict`."""
 
 import json
 import shutil
@@ -8,16 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import BOX_AWARE, ROOT, TINY, noise, saved, shaken, tiny_config, tiny_model, wbdetr
+from helpers import ROOT, TINY, noise, wbdetr
 from PIL import Image
 from torchvision.ops import box_iou
 
 import wbdetr as api
 from wbdetr.datasets.formats.discover import open_dataset
 from wbdetr.inference.attention_maps import look_inside
-from wbdetr.inference.export.onnx import disagreement
-from wbdetr.util.checkpoint import Checkpoint, save_checkpoint
-from wbdetr.util.structures import Category, ImageBatch
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +82,9 @@ def test_boxes_are_in_the_original_upright_pixels(detector, photo):
 
 def test_a_trained_model_finds_the_same_alone_and_padded(detector, photo):
     pixels = detector.prepare(photo).tiles[0]
-    alone, padded = (detector.model.detections(detector.run(batch)) for batch in ([pixels], [pixels, noise(151, 203)]))
+    alone, padded = (
+        detector.model.detections(detector.network.run(batch)) for batch in ([pixels], [pixels, noise(151, 203)])
+    )
     torch.testing.assert_close([each[0, :10] for each in padded], [each[0, :10] for each in alone], atol=1e-4, rtol=0)
 
 
@@ -179,46 +178,6 @@ def test_attention_lies_on_its_detection(detector, learned, photo, tiny_run, tmp
     for run in (learned[1], tiny_run):
         assert wbdetr("predict", photo, "--attention", weights=run, output_dir=run.name) == 0
         assert Image.open(tmp_path / run.name / "attention/00001.jpg").width > 400
-
-
-def test_safetensors_hold_the_weights_and_no_paths(detector, learned, photo, tmp_path):
-    assert wbdetr("export", weights=learned[1] / "checkpoint.pth", output="last.safetensors") == 0
-    assert wbdetr("export", weights=learned[1], output="last.safetensors") == 2
-    assert str(learned[0]).encode() not in (tmp_path / "last.safetensors").read_bytes()
-    torch.testing.assert_close(api.load("last.safetensors").checkpoint.model, saved(learned[1])["model"])
-    shared = api.load(detector.export("best.safetensors"), precision="fp32", device="cpu")
-    assert shared.predict(photo).to_list() == detector.predict(photo).to_list()
-
-
-@pytest.mark.parametrize(
-    "decoder", [{}, BOX_AWARE | {"N": 2, "position_embedding": "local"}], ids=["detr", "box_aware"]
-)
-def test_onnx_matches_at_other_shapes_with_both_kinds_of_attention(decoder, tmp_path):
-    runtime = pytest.importorskip("onnxruntime")
-    model, classes = (
-        shaken(tiny_model(**decoder)).eval(),
-        [Category(5, "<script>"), Category(6, "dañado"), Category(7, "c")],
-    )
-    save_checkpoint(Checkpoint(model.state_dict(), tiny_config(**decoder).stored(), classes), tmp_path / "model.pth")
-    assert wbdetr("export", weights="model.pth", output="out/model.onnx") == 0
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.onnx"]
-    assert str(ROOT).encode() not in (tmp_path / "out/model.onnx").read_bytes()
-    session = runtime.InferenceSession("out/model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == {
-        "5": "<script>",
-        "6": "dañado",
-        "7": "c",
-    }
-    for batch, height, width in ((1, 57, 131), (4, 300, 64), (1, 9, 12)):
-        images = ImageBatch.of([noise(height, width, seed) for seed in range(batch)])
-        with torch.no_grad():
-            boxes, scores, labels = (output.numpy() for output in model.detections(model(images)))
-        got = session.run(None, {"images": images.pixels.numpy()})
-        assert (
-            disagreement([boxes, scores, labels + 5], got)
-            < 1e-3
-            < disagreement([boxes + 0.01, scores, labels + 5], got)
-        )
 
 
 def test_convert_and_predict_never_write_over_anything(shapes, tiny_run):
