@@ -87,6 +87,19 @@ def train(run: Run, args: argparse.Namespace, more_flags: list[str]) -> None:
     print(f"{run.data.name}, {run.row}, seed {run.seed}: AP {result['AP']:.1f}", flush=True)
 
 
+def train_all(runs: list[Run], args: argparse.Namespace, more_flags: list[str]) -> None:
+    if not args.table_only:
+        with ThreadPoolExecutor(args.jobs) as pool:
+            list(pool.map(lambda run: train(run, args, more_flags), runs))
+
+
+def mean_and_spread(values: list[float], seeds: int, digits: int = 1) -> str:
+    """Mean ± standard deviation. It says so when some of the seeds are missing."""
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if values[1:] else ""
+    partial = f" ({len(values)} of {seeds})" if len(values) < seeds else ""
+    return f"{statistics.mean(values):.{digits}f}{spread}{partial}" if values else ""
+
+
 def costs(run: Run) -> list[str]:
     """Parameters, GFLOPs for one image, and a training step's time here, at the size that the run used."""
     config = Config(**read_settings(run.folder / "config.yaml"))
@@ -111,9 +124,7 @@ def summarise(runs: list[Run], args: argparse.Namespace) -> None:
         own, cells = [(run, result) for run, result in done if run.row == row], []
         for data, axes in zip(args.data, panels, strict=True):
             scores = [result["AP"] for run, result in own if run.data == data]
-            spread = f" ± {statistics.stdev(scores):.1f}" if scores[1:] else ""
-            partial = f" ({len(scores)} of {args.seeds})" if len(scores) < args.seeds else ""
-            cells.append(f"{statistics.mean(scores):.1f}{spread}{partial}" if scores else "")
+            cells.append(mean_and_spread(scores, args.seeds))
             axes.barh(place, statistics.mean(scores or [0]), color="#b8cce4")
             axes.plot(scores, [place] * len(scores), "k.")
             axes.set(title=data.name, xlabel="val AP; a dot is a seed")
@@ -127,21 +138,25 @@ def summarise(runs: list[Run], args: argparse.Namespace) -> None:
     print(markdown_table(columns, table))
 
 
-def main() -> None:
+def study_parser(description: str | None) -> argparse.ArgumentParser:
+    """The flags that `plan` and `train_all` read, apart from `--data`."""
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("grid", type=Path)
-    parser.add_argument("--data", nargs="+", type=Path, required=True)
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--processes", type=int, default=1, help="processes, one for each GPU, in a run")
     parser.add_argument("--table_only", action="store_true", help="train nothing, and tabulate what is done")
+    return parser
+
+
+def main() -> None:
+    parser = study_parser(__doc__)
+    parser.add_argument("grid", type=Path)
+    parser.add_argument("--data", nargs="+", type=Path, required=True)
     args, more_flags = parser.parse_known_args()
     runs = plan(read_yaml(args.grid), args)
-    if not args.table_only:
-        with ThreadPoolExecutor(args.jobs) as pool:
-            list(pool.map(lambda run: train(run, args, more_flags), runs))
+    train_all(runs, args, more_flags)
     summarise(runs, args)
 
 
