@@ -23,12 +23,14 @@ from ...util.console import Progress, warn
 from ...util.errors import UserError, some
 from ...util.structures import ImageBatch, Size
 from . import masks
+from .mask_files import ADVICE, edge_of, read_mask
 from .masks import Rle
 from .model import Prompts
 
-MOST_OBJECTS = 8  # of an image, in one training step
-LEAST_SCALE = 0.6
-LOOKS = FlipAndJitter(hflip=0.5, jitter=0.2, jitter_hue=0.05, jitter_chance=0.5)
+MAX_OBJECTS = 8  # of an image, in one training step
+MIN_SCALE = 0.6
+INVERTED_EDGE = 0.6  # One close-up may cover this share of its picture's edge. If most masks do, they are inverted.
+AUGMENTATION = FlipAndJitter(hflip=0.5, jitter=0.2, jitter_hue=0.05, jitter_chance=0.5)
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,19 @@ def _from_folders(root: Path, files: list[str]) -> dict[str, list[Photo]]:
                 raise UserError(f"{pairs[key][kind]} and {path} have one name, so they cannot be paired. Remove one.")
     if alone := [path for pair in pairs.values() if len(pair) == 1 for path in pair.values()]:
         raise UserError(f"These have no namesake in the other folder, images/ or masks/: {some(alone)}.")
-    splits = defaultdict(list)
+    splits, along_the_edge = defaultdict(list), []
     with Progress("Reading masks") as progress:
         for number, (key, pair) in enumerate(pairs.items()):
             with opened(pair["images"]) as image:
                 size = upright_size(image)
-            mask = masks.read_mask(pair["masks"], pair["images"], size)
+            mask = read_mask(pair["masks"], pair["images"], size)
+            if edge_of(mask).mean() > INVERTED_EDGE:
+                along_the_edge.append(pair["masks"])
             photo = Photo(pair["images"], size, [masks.encode(mask)] if mask.any() else [])
             splits[split_in("/".join(key[:-1]))].append(photo)
             progress.show(number / len(pairs))
+    if len(along_the_edge) > len(pairs) / 2:
+        raise UserError(f"Most masks mark most of their edge, so they seem inverted: {some(along_the_edge)}. {ADVICE}")
     return splits
 
 
@@ -125,12 +131,12 @@ class Prompted(ScoredSamples):
     def sample(self, plan: Draw) -> Sample:
         photo, random, training = self.photos[plan.item], Random(plan.seed), plan.seed is not None
         changed = training and self.augment and self.embeddings is None
-        size = input_size(photo.size, round(self.side * (min(1, random.uniform(LEAST_SCALE, 1.2)) if changed else 1)))
+        size = input_size(photo.size, round(self.side * (min(1, random.uniform(MIN_SCALE, 1.2)) if changed else 1)))
         image = self.pixels(photo, size) if self.embeddings is None else torch.from_numpy(self.embeddings[plan.item])
-        rles = random.sample(photo.masks, min(MOST_OBJECTS, len(photo.masks))) if training else photo.masks
+        rles = random.sample(photo.masks, min(MAX_OBJECTS, len(photo.masks))) if training else photo.masks
         planes = [resize(torch.from_numpy(masks.decode(rle))[..., None].byte() * 255, size)[..., 0] for rle in rles]
         wanted, boxes = torch.stack(planes), scaled_boxes(list(map(masks.box_of, rles)), photo.size, size)
-        flip, colour = LOOKS.draw(random) if changed else (False, None)
+        flip, colour = AUGMENTATION.draw(random) if changed else (False, None)
         if colour:
             image = recolour(image, colour)
         if flip:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import TINY, edit_coco, log_of, noise, saved, wbdetr
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image
 from safetensors import safe_open
 
 from wbdetr import UserError
@@ -69,40 +69,6 @@ def test_only_queries_and_values_are_adapted_and_recomputation_changes_no_gradie
     torch.testing.assert_close(*gradients)
     assert gradients[0].keys() == model.weights().keys() and {name.split(".")[1] for name in gradients[0]} == parts
     assert all(any(word in name for word in ("lora_query", "lora_value", "q_proj", "v_proj")) for name in gradients[0])
-
-
-def save_as(kind, mask, photo):
-    cut_out = photo * mask[..., None]
-    pictures = {
-        "white.png": Image.fromarray(mask).convert("L"),
-        "bits.png": Image.fromarray(mask),
-        "ones.png": Image.fromarray(mask.astype(np.uint8)),
-        "deep.png": Image.fromarray(mask.astype(np.uint16) * 65535),
-        "numbered.png": Image.fromarray((mask * (1 + (np.arange(200) > 100))).astype(np.uint8)),
-        "palette.png": Image.fromarray((mask[..., None] * [128, 0, 0]).astype(np.uint8)).quantize(2),
-        "soft.png": Image.fromarray(mask).convert("L").filter(ImageFilter.GaussianBlur(1.5)),
-        "alpha.png": Image.fromarray(np.dstack([photo, 255 * mask.astype(np.uint8)])),
-        "white.jpg": Image.fromarray(mask).convert("RGB"),
-        "cut_out.png": Image.fromarray(cut_out),
-        "cut_out.jpg": Image.fromarray(cut_out),
-    }
-    pictures[kind].save(kind)
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [f"{name}.png" for name in ("white", "bits", "ones", "deep", "numbered", "palette", "soft", "alpha", "cut_out")]
-    + ["white.jpg", "cut_out.jpg"],
-)
-def test_masks_are_read_as_people_save_them(kind):
-    ImageDraw.Draw(ring := Image.new("1", (200, 160))).ellipse((20, 15, 180, 150), outline=1, width=35)
-    mask, photo = np.array(ring), np.array(Image.fromarray(noise(8, 8).numpy()).resize((200, 160)))
-    photo[70:90, 28:46] = 0  # A part of the object that is black itself.
-    Image.fromarray(photo).save("photo.png")
-    save_as(kind, mask, photo)
-    found = masks.read_mask(kind, "photo.png", (160, 200))
-    assert (found != mask).mean() < 0.01 and found[70:90, 28:46].all()
-    assert np.allclose(masks.box_of(masks.encode(found)), [20, 15, 181, 151], atol=2)
 
 
 @pytest.mark.parametrize("fault", ["inverted", "resized", "missing"])
