@@ -23,8 +23,8 @@ from .stn import CARD_SPAN
 
 CROP = (192, 320)
 BOX_JITTER = 0.06  # More than a detector errs by, as a share of the box.
-LOOKS = FlipAndJitter(hflip=0, jitter=0.3, jitter_hue=0.5, jitter_chance=0.8)
-MOST_DIGITS = 24
+AUGMENTATION = FlipAndJitter(hflip=0, jitter=0.3, jitter_hue=0.5, jitter_chance=0.8)
+MAX_DIGITS = 24
 
 
 def needed_scale(box: np.ndarray) -> float:
@@ -57,10 +57,8 @@ def _with_digits(table: AnnotationTable) -> AnnotationTable:
     written = [""] * len(table.labels) if table.numbers is None else table.numbers.tolist()
     numbers = [re.sub(r"[\s-]", "", number) for number in written]
     for image, number in zip(table.owners(), numbers, strict=True):
-        if not re.fullmatch(f"[0-9]{{0,{MOST_DIGITS}}}", number):  # The message must not repeat it.
-            raise UserError(
-                f"A card in {table.paths[image]} has a number that is not up to {MOST_DIGITS} plain digits."
-            )
+        if not re.fullmatch(f"[0-9]{{0,{MAX_DIGITS}}}", number):  # The message must not repeat it.
+            raise UserError(f"A card in {table.paths[image]} has a number that is not up to {MAX_DIGITS} plain digits.")
     return replace(table, numbers=np.array(numbers, dtype=str))
 
 
@@ -89,7 +87,7 @@ class Crops(ScoredSamples):
         box, size, colour = self.table.boxes[row], self.table.size(self.owners[row]), None
         if plan.seed is not None:
             box = box + np.tile(box[2:] - box[:2], 2) * [random.uniform(-BOX_JITTER, BOX_JITTER) for _ in range(4)]
-            colour = LOOKS.draw(random)[1]
+            colour = AUGMENTATION.draw(random)[1]
         crop, centre, half = cut(load_pixels(str(self.table.paths[self.owners[row]]), needed_scale(box)), size, box)
         label = Label(str(self.numbers[row]), torch.from_numpy((self.corners[row] - centre) / half).float())
         return Sample(recolour(crop, colour) if colour else crop, label, self.name(row), size)

@@ -36,7 +36,7 @@ class Outcome:
     angle: float  # NaN without labelled corners.
     readings: dict[str, Card]  # By reader. Empty if the detector missed the card.
 
-    def likeness(self, reader: str) -> float:
+    def similarity(self, reader: str) -> float:
         """1 for the exact number, and -1 for a card that was not found."""
         return SequenceMatcher(None, self.readings[reader].number, self.number).ratio() if self.readings else -1
 
@@ -70,7 +70,7 @@ def summarise(outcomes: list[Outcome], readers: list[str]) -> dict[str, dict[str
     groups |= {"no corners": [each for each in outcomes if math.isnan(each.angle)], "all": outcomes}
     return {
         title: {"cards": len(group), "found": float(np.mean([bool(each.readings) for each in group]))}
-        | {"exact": {name: float(np.mean([each.likeness(name) == 1 for each in group])) for name in readers}}
+        | {"exact": {name: float(np.mean([each.similarity(name) == 1 for each in group])) for name in readers}}
         for title, group in groups.items()
         if group
     }
@@ -79,7 +79,7 @@ def summarise(outcomes: list[Outcome], readers: list[str]) -> dict[str, dict[str
 def report(outcomes: list[Outcome], false_alarms: int, readers: list[str], folder: Path) -> str:
     """Writes metrics.json and the first reader's worst cases, and returns the table. No text holds a number."""
     summary, first = summarise(outcomes, readers), readers[0]
-    wrong = sorted((each for each in outcomes if each.likeness(first) < 1), key=lambda each: each.likeness(first))
+    wrong = sorted((each for each in outcomes if each.similarity(first) < 1), key=lambda each: each.similarity(first))
     unflagged = sum(each.readings[first].passes_luhn for each in wrong if each.readings)
     write_json(folder / "metrics.json", {"by_angle": summary, "false_alarms": false_alarms, "unflagged": unflagged}, 2)
     stems = UniqueStems()

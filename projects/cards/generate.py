@@ -26,7 +26,7 @@ from .numbers import random_number
 from .perspective import SQUARE, homography, seen_from
 
 LONG_SIDE, SHORT_SIDE = 640, 480
-MOST_TILT, MOST_ROLL = 60, 25  # degrees
+MAX_TILT, MAX_ROLL = 60, 25  # degrees
 EMPTY_SHARE, PLAIN_BACKGROUND_SHARE, UPRIGHT_PHOTO_SHARE = 0.03, 0.2, 0.2
 CATEGORY = {"id": 1, "name": "card", "keypoints": ["top_left", "top_right", "bottom_right", "bottom_left"]}
 
@@ -34,14 +34,14 @@ CATEGORY = {"id": 1, "name": "card", "keypoints": ["top_left", "top_right", "bot
 def generate(folder: Path, counts: dict[str, int], backgrounds: str = "", fonts: str = "", seed: int = 0) -> None:
     """A fifth of the backgrounds, chosen by name, appear in val and never in train."""
     require_empty(folder)
-    paths, faces = image_files(backgrounds) if backgrounds else [], design.own_fonts() + _fonts_in(fonts)
+    paths, all_fonts = image_files(backgrounds) if backgrounds else [], design.own_fonts() + _fonts_in(fonts)
     if len(paths) == 1 and all(counts.values()):
         raise UserError("--backgrounds needs at least two photos, so that train and val do not share one.")
     is_val = held_out(paths) if all(counts.values()) else [bool(counts["val"])] * len(paths)
     for split, count in counts.items():
         own = [path for path, in_val in zip(paths, is_val, strict=True) if in_val == (split == "val")]
         if count:
-            _write_split(folder, split, count, own, faces, seed)
+            _write_split(folder, split, count, own, all_fonts, seed)
 
 
 def _fonts_in(folder: str) -> list[str]:
@@ -85,7 +85,7 @@ def photograph(
     size = (SHORT_SIDE, LONG_SIDE) if random.random() < UPRIGHT_PHOTO_SHARE else (LONG_SIDE, SHORT_SIDE)
     photo = _background(random, backgrounds, size)
     if random.random() < EMPTY_SHARE:
-        return _through_a_lens(photo, random, np.array(size) / 2), None
+        return _add_camera_effects(photo, random, np.array(size) / 2), None
     number, corners = random_number(random, random.choice((16, 16, 16, 15))), _place(random, np.array(size))
     low, high = corners.min(0), corners.max(0)
     origin, extent = np.floor(low).astype(int), np.ceil(high - np.floor(low)).astype(int)
@@ -97,13 +97,13 @@ def photograph(
     photo.paste((0, 0, 0), tuple(origin + np.array([random.randint(-5, 5), random.randint(0, 7)])), shadow)
     photo.paste(card, tuple(origin), card)
     box = np.concatenate([low, high - low]).round(2).tolist()
-    facts = {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "number": number}
+    fields = {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "number": number}
     glare_at = low + (high - low) * [random.random(), random.random()]
-    return _through_a_lens(photo, random, glare_at), facts | as_keypoints(corners.tolist())
+    return _add_camera_effects(photo, random, glare_at), fields | as_keypoints(corners.tolist())
 
 
 @lru_cache(maxsize=256)
-def _backdrop(path: str) -> Image.Image:
+def _background_photo(path: str) -> Image.Image:
     return Image.fromarray(load_square(path, LONG_SIDE).numpy())
 
 
@@ -112,20 +112,20 @@ def _background(random: Random, paths: Sequence[str], size: tuple[int, int]) -> 
         return design.blotches(random, size)
     zoom = random.uniform(0.4, 1)
     x, y = (random.uniform(0, LONG_SIDE - zoom * side) for side in size)
-    backdrop = _backdrop(random.choice(paths)).transpose(random.choice(list(Image.Transpose)))
-    return backdrop.resize(size, Image.Resampling.BILINEAR, (x, y, x + zoom * size[0], y + zoom * size[1]))
+    square = _background_photo(random.choice(paths)).transpose(random.choice(list(Image.Transpose)))
+    return square.resize(size, Image.Resampling.BILINEAR, (x, y, x + zoom * size[0], y + zoom * size[1]))
 
 
 def _place(random: Random, size: np.ndarray) -> np.ndarray:
     """Corners that all lie in the photo."""
-    tilt, roll = math.radians(random.uniform(0, MOST_TILT)), math.radians(random.uniform(-MOST_ROLL, MOST_ROLL))
+    tilt, roll = math.radians(random.uniform(0, MAX_TILT)), math.radians(random.uniform(-MAX_ROLL, MAX_ROLL))
     corners = seen_from(tilt, random.uniform(0, math.tau), roll, distance=random.uniform(5, 12))
     corners *= min(random.uniform(95, 170), *(0.96 * size / np.ptp(corners, axis=0)))  # Half the card's height.
     room = size - np.ptp(corners, axis=0)
     return (corners - corners.min(0) + room * [random.random(), random.random()]).round(2)
 
 
-def _through_a_lens(photo: Image.Image, random: Random, glare_at: np.ndarray) -> Image.Image:
+def _add_camera_effects(photo: Image.Image, random: Random, glare_at: np.ndarray) -> Image.Image:
     """Blur, uneven light, glare and noise."""
     if random.random() < 0.6:
         photo = photo.filter(ImageFilter.BoxBlur(random.uniform(0.3, 1.5)))

@@ -2,13 +2,13 @@
 
 from random import Random
 
-USUAL_LENGTHS = range(12, 20)
+CARD_LENGTHS = range(12, 20)
 
 
 def passes_luhn(number: str) -> bool:
     """Counted from the right, every second digit is doubled. The digits of all must add up to a multiple of ten."""
     total = sum(sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(number)))
-    return len(number) in USUAL_LENGTHS and total % 10 == 0
+    return len(number) in CARD_LENGTHS and total % 10 == 0
 
 
 def random_number(random: Random, length: int) -> str:

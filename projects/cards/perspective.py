@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-PROPORTION = 85.6 / 53.98  # ID-1: bank cards, ID cards and driving licences.
+ASPECT_RATIO = 85.6 / 53.98  # ID-1: bank cards, ID cards and driving licences.
 SQUARE = np.array([[-1.0, -1], [1, -1], [1, 1], [-1, 1]])
 
 
@@ -19,15 +19,15 @@ def homography(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 def seen_from(tilt: float, axis: float, roll: float, distance: float) -> np.ndarray:
     """The corners of a card of height 2, tilted about a line through its centre. Angles are in radians."""
     along, across = np.array([math.cos(axis), math.sin(axis)]), np.array([-math.sin(axis), math.cos(axis)])
-    flat = SQUARE * [PROPORTION, 1]
+    flat = SQUARE * [ASPECT_RATIO, 1]
     tilted = np.outer(flat @ along, along) + np.outer(flat @ across, across) * math.cos(tilt)
-    nearness = distance / (distance + flat @ across * math.sin(tilt))
+    magnification = distance / (distance + flat @ across * math.sin(tilt))
     turn = np.array([[math.cos(roll), math.sin(roll)], [-math.sin(roll), math.cos(roll)]])
-    return (tilted * nearness[:, None]) @ turn
+    return (tilted * magnification[:, None]) @ turn
 
 
 def viewing_angle(corners: np.ndarray) -> float:
     """Degrees from head-on. At its centre, a tilted card is squeezed by the angle's cosine."""
-    matrix = homography(SQUARE * [PROPORTION, 1], corners)
-    most, least = np.linalg.svd(matrix[:2, :2] - np.outer(matrix[:2, 2], matrix[2, :2]), compute_uv=False)
-    return math.degrees(math.acos(least / most)) if most else 0.0
+    matrix = homography(SQUARE * [ASPECT_RATIO, 1], corners)
+    largest, smallest = np.linalg.svd(matrix[:2, :2] - np.outer(matrix[:2, 2], matrix[2, :2]), compute_uv=False)
+    return math.degrees(math.acos(smallest / largest)) if largest else 0.0

@@ -22,7 +22,7 @@ from .perspective import SQUARE, homography
 from .reader import build_reader
 from .settings import ReaderConfig
 
-SURE = 0.5  # A turned reading must be this sure, because one wrong number in ten passes the Luhn check.
+MIN_CONFIDENCE = 0.5  # A turned reading needs this much, because one wrong number in ten passes the Luhn check.
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ class Card:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        places = {"corners": self.corners.round(1).tolist(), "box": self.box.round(1).tolist()}
+        geometry = {"corners": self.corners.round(1).tolist(), "box": self.box.round(1).tolist()}
         return {
             "number": self.number,
             "confidence": round(self.confidence, 4),
             "passes_luhn": self.passes_luhn,
-        } | places
+        } | geometry
 
 
 def find_cards(detector: Predictor, photo: Source, threshold: float | None = None) -> np.ndarray:
-    """xyxy boxes [n, 4], surest first: the detector's class called card or, if it has none, all that it finds."""
+    """xyxy boxes [n, 4], best first: the detector's class called card or, if it has none, all that it finds."""
     found = detector.predict(photo, threshold)
     knows_cards = any(category.name.casefold() == "card" for category in detector.classes)
     return found.boxes.double().numpy()[[name.casefold() == "card" or not knows_cards for name in found.names]]
@@ -80,9 +80,9 @@ class CardReader:
         cards = []
         for box in boxes:
             (card,) = self._read_turned(photo, pixels, size, box, [0])
-            if not (card.passes_luhn and card.confidence >= SURE):
+            if not (card.passes_luhn and card.confidence >= MIN_CONFIDENCE):
                 turned = self._read_turned(photo, pixels, size, box, [1, 2, 3])
-                card = next((each for each in turned if each.passes_luhn and each.confidence >= SURE), card)
+                card = next((each for each in turned if each.passes_luhn and each.confidence >= MIN_CONFIDENCE), card)
             cards.append(card)
         return cards
 

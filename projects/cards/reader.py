@@ -20,7 +20,7 @@ BLANK = 10
 # The channels of each convolution, its kernel, and its stride down and across.
 STAGES = ((16, 5, (2, 2)), (32, 3, (2, 2)), (32, 3, (1, 1)), (64, 3, (2, 1)), (64, 3, (1, 1)))
 NUMBER_ROW, NUMBER_ROW_SPREAD = 0.57, 0.1  # Where attention starts, as shares of the card's height.
-FAINTEST = 0.06  # Contrast below this share of the crop's is noise.
+MIN_CONTRAST = 0.06  # Contrast below this share of the crop's is noise.
 LINE_WIDTH = 128
 
 
@@ -47,7 +47,7 @@ def _blur(planes: Tensor, cell: int) -> Tensor:
     return F.interpolate(coarse, planes.shape[2:], mode="bilinear")
 
 
-def ink(views: Tensor) -> Tensor:
+def normalise_strokes(views: Tensor) -> Tensor:
     """[B, 3, h, w] to [B, 1, h, w]: strokes alone, light on dark and at one contrast, whatever the card's colours.
 
     Without it, CTC stays at chance for thousands of steps.
@@ -56,8 +56,8 @@ def ink(views: Tensor) -> Tensor:
     detail = grey - _blur(grey, 4)
     # Ink covers less than paper does, so it lies further from the mean: the skew tells whether it is light or dark.
     cubes = detail.detach() ** 3
-    polarity = torch.tanh(8 * _blur(cubes, 8) / (_blur(cubes.abs(), 8) + FAINTEST**3))
-    return polarity * detail * (_blur(detail.detach().square(), 8) + FAINTEST**2).rsqrt()
+    polarity = torch.tanh(8 * _blur(cubes, 8) / (_blur(cubes.abs(), 8) + MIN_CONTRAST**3))
+    return polarity * detail * (_blur(detail.detach().square(), 8) + MIN_CONTRAST**2).rsqrt()
 
 
 class DigitLine(nn.Module):
@@ -81,7 +81,7 @@ class DigitLine(nn.Module):
 
     def forward(self, views: Tensor) -> Tensor:
         """[B, 3, *VIEW] to log-probabilities [columns, B, 11]."""
-        features = self.features(ink(views).contiguous(memory_format=torch.channels_last))
+        features = self.features(normalise_strokes(views).contiguous(memory_format=torch.channels_last))
         weights = (self.row_score(features) + self.row_bias).softmax(2).to(features.dtype)
         return self.line((features * weights).sum(2)).float().permute(2, 0, 1).log_softmax(2)
 
@@ -107,9 +107,8 @@ class Reader(Trainable):
         digits, coordinates = totals or self.count(targets)
         losses, device = Losses(), raw.transforms.device
         labelled = send(torch.tensor([bool(each.number) for each in targets]), device)
-        losses["loss_ctc"] = (_negative_log_likelihood(raw, [each.number for each in targets]) * labelled).sum() / max(
-            digits, 1
-        )
+        per_card = _negative_log_likelihood(raw, [each.number for each in targets])
+        losses["loss_ctc"] = (per_card * labelled).sum() / max(digits, 1)
         if self.stn:
             wanted = send(torch.stack([each.corners for each in targets]), device)
             errors = (
@@ -126,7 +125,7 @@ class Reader(Trainable):
 
 
 def _negative_log_likelihood(raw: ReaderOutput, numbers: Sequence[str]) -> Tensor:
-    """[B]: minus the logarithm of each number's probability, over all the ways to lay it on the columns."""
+    """[B]: CTC's, which sums over all the alignments of a number with the columns."""
     digits = torch.tensor([int(digit) for number in numbers for digit in number], dtype=torch.int64)
     columns, lengths = torch.full((len(numbers),), len(raw.log_probabilities)), torch.tensor(list(map(len, numbers)))
     return F.ctc_loss(

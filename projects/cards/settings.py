@@ -23,7 +23,7 @@ class ReaderConfig(RunConfig):
     eval_every: int | None = with_default("eval_every", None)
 
     corner_loss_coef: float = setting(10.0, "weight of the corners' L1 loss, where they are labelled")
-    stn_passes: int = architecture(3, "times that the STN looks again at its own result", low=1, high=8)
+    stn_passes: int = architecture(3, "passes of the STN, each of which refines the last", low=1, high=8)
     stn: Literal["projective", "affine", "none"] = architecture("projective", "the STN's transform")
     mix_share: float = setting(0.5, "share of the training photos that come from it", low=0.01, high=0.99)
     mix: str = setting("", "a second dataset, such as generated photos, to mix into the training split")

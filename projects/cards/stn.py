@@ -1,6 +1,6 @@
 """The spatial transformer network (Jaderberg et al., 2015): a localisation net, a grid generator and a sampler.
 
-Places run from -1 to 1 across a crop. A transform [B, 3, 3] takes those of the straightened view to the crop's.
+Coordinates run from -1 to 1 across a crop. A transform [B, 3, 3] takes those of the straightened view to the crop's.
 """
 
 import torch
@@ -11,15 +11,15 @@ from ...util.device import full_precision
 
 CARD_SPAN = 0.8  # The card reaches this far in the straightened view. The rest shows where its edges are.
 GLIMPSE, GLIMPSE_POOL = (48, 80), 3
-LEAST_DEPTH = 0.05  # Keeps the horizon out of a transform that is still wild.
-STEP = 0.25  # Outputs are scaled down, so that one rate suits this net and the reader.
+MIN_DEPTH = 0.05  # Early in training, the perspective division could otherwise be by zero.
+OUTPUT_SCALE = 0.25  # So that one learning rate suits this net and the reader.
 
 
-def project(transforms: Tensor, places: Tensor) -> Tensor:
-    """Places [n, 2] to [B, n, 2]."""
+def project(transforms: Tensor, points: Tensor) -> Tensor:
+    """Points [n, 2] to [B, n, 2]."""
     with full_precision(transforms):
-        moved = transforms @ F.pad(places, (0, 1), value=1.0).T
-    return (moved[:, :2] / moved[:, 2:].clamp(min=LEAST_DEPTH)).mT
+        moved = transforms @ F.pad(points, (0, 1), value=1.0).T
+    return (moved[:, :2] / moved[:, 2:].clamp(min=MIN_DEPTH)).mT
 
 
 def sample(crops: Tensor, transforms: Tensor, size: tuple[int, int], span: float) -> Tensor:
@@ -39,7 +39,7 @@ def identity(crops: Tensor) -> Tensor:
 
 
 class SpatialTransformer(nn.Module):
-    """So small a net is rough at first sight. It looks again at what it has straightened (Lin and Lucey, 2017)."""
+    """A small net, run several times: each pass refines what the last one straightened (Lin and Lucey, 2017)."""
 
     def __init__(self, projective: bool, passes: int) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class SpatialTransformer(nn.Module):
             glimpse = sample(small, transforms[-1].detach(), GLIMPSE, 1.0)
             features = self.localise(glimpse.contiguous(memory_format=torch.channels_last))
             with full_precision(crops):
-                change = STEP * self.regress(features.float())
+                change = OUTPUT_SCALE * self.regress(features.float())
                 change = F.pad(change, (0, 9 - change.shape[1])).view(-1, 3, 3)
                 transforms.append(transforms[-1].detach() @ (identity(crops) + change))
         return torch.stack(transforms[1:])

@@ -21,7 +21,7 @@ from .segmenter import Segmenter
 from .settings import SAM_BASE
 
 UNTUNED = "untuned"
-PANEL_SIDE, MOST_PICTURES = 400, 50
+PANEL_SIDE, MAX_PICTURES = 400, 50
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_
         for number, photo in enumerate(photos, 1):
             boxes, plain = list(map(masks.box_of, photo.masks)), segmenters[UNTUNED].embed(photo.path)
             for name, segmenter in segmenters.items():
-                facts = segmenter.description
-                same_encoder = name == UNTUNED or (facts["base"], facts["targets"]) == (base, "decoder")
+                description = segmenter.description
+                same_encoder = name == UNTUNED or (description["base"], description["targets"]) == (base, "decoder")
                 embedded = plain if same_encoder else segmenter.embed(photo.path)
                 found[name][photo.path] = segmenter.segment(embedded, boxes, best_of_three)
             progress.show(number / len(photos))
@@ -63,7 +63,7 @@ def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_
         say(f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}  {name}")
     write_json(folder / "metrics.json", {result.name: result.metrics for result in results}, indent=2)
     stems = UniqueStems()
-    for photo in sorted(photos, key=lambda photo: _dice(results[-1], photo))[:MOST_PICTURES]:
+    for photo in sorted(photos, key=lambda photo: _dice(results[-1], photo))[:MAX_PICTURES]:
         _side_by_side(photo, results).save(folder / f"{stems(photo.path)}.jpg", quality=90)
     if len(results) > 2:
         _plot(results, folder / "dice_by_rank.png")

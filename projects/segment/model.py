@@ -1,9 +1,9 @@
-"""SAM behind the engine's seam: frozen, with or without LoRA, prompted with boxes."""
+"""SAM as a model that the engine can train: frozen, with or without LoRA, prompted with boxes."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def load_sam(base: str) -> Any:
     transformers = import_extra("transformers", "segment")
     transformers.logging.disable_progress_bar()
     try:
-        name = str(Path(base).expanduser())
+        name = os.path.expanduser(base)  # Not through `Path`, which on Windows turns a hub name's slash round.
         if transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type != "sam":
             raise UserError(f"{base} is not a SAM model.")
         return transformers.SamModel.from_pretrained(name, use_safetensors=True).requires_grad_(False).eval()
@@ -93,8 +93,10 @@ class Sam(Trainable):
             with torch.autocast(boxes.device.type, enabled=False):  # bf16 would move a prompt by several pixels.
                 position = self.sam.get_image_wide_positional_embeddings().expand(len(boxes), -1, -1, -1)
                 sparse, dense = self.sam.get_prompt_embeddings(input_boxes=boxes[:, None])
-            masks, sureness = self.sam.mask_decoder(embeddings[owners].float(), position, sparse, dense, best_of_three)
-            parts.append(masks[torch.arange(len(masks)), 0, sureness[:, 0].argmax(1)].float())
+            masks, predicted_iou = self.sam.mask_decoder(
+                embeddings[owners].float(), position, sparse, dense, best_of_three
+            )
+            parts.append(masks[torch.arange(len(masks)), 0, predicted_iou[:, 0].argmax(1)].float())
         return CoarseMasks(torch.cat(parts), prompts)
 
     def _enlarged(self, logits: Tensor, size: Sequence[int]) -> Tensor:

@@ -22,7 +22,7 @@ from ...util.interface import Losses, Trainable
 from ...util.structures import ImageBatch, Size
 from .settings import ClassifierConfig
 
-LEAST_CROP = 0.6  # of the photo's short side
+MIN_CROP = 0.6  # of the photo's short side
 
 
 class WheatOrNot(Trainable):
@@ -40,9 +40,8 @@ class WheatOrNot(Trainable):
     def loss(self, raw: Tensor, targets: Sequence[bool], totals: Sequence[float] | None = None) -> Losses:
         (images,) = totals or self.count(targets)
         losses = Losses()
-        losses["loss_ce"] = F.binary_cross_entropy_with_logits(raw, raw.new_tensor(targets), reduction="sum") / max(
-            images, 1
-        )
+        total = F.binary_cross_entropy_with_logits(raw, raw.new_tensor(targets), reduction="sum")
+        losses["loss_ce"] = total / max(images, 1)
         return losses
 
     def decode(self, raw: Tensor, sizes: Sequence[Size]) -> list[float]:
@@ -65,7 +64,7 @@ class Photos(ScoredSamples):
         if plan.seed is None:
             pixels = load_square(path, self.side)
         else:
-            pixels = load_square(path, self.side, random.uniform(LEAST_CROP, 1), (random.random(), random.random()))
+            pixels = load_square(path, self.side, random.uniform(MIN_CROP, 1), (random.random(), random.random()))
             pixels = pixels.flip(1) if random.random() < 0.5 else pixels
         return Sample(pixels, self.is_wheat[path], path, (self.side, self.side))
 
