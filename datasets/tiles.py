@@ -18,6 +18,7 @@ from .table import OBJECT_COLUMNS, AnnotationTable
 OVERLAP = 0.25  # At least this share of a tile's side is also in its neighbour.
 EDGE_MARGIN = 0.01  # A box this near an edge, as a share of the tile, is taken to be cut by it.
 SAME_OBJECT_IOU = 0.5
+OTHER_CLASS_WEIGHT = 0.5  # In pairing two tiles' boxes, so that a rider and a horse each find their own.
 LEAST_VISIBLE = 0.25
 
 
@@ -68,12 +69,13 @@ def cut_into_tiles(table: AnnotationTable, tile: int) -> AnnotationTable:
     )
 
 
-def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
+def merge_tiles(found: Sequence[Instances], windows: np.ndarray, within_classes: bool = False) -> Instances:
     """Joins each tile's detections, in its own pixels, into the image's, best first.
 
     Two tiles saw one object if their boxes agree inside the area that they share. Each side of the joined box comes
     from the surest tile whose edge did not cut it there, and its points from the surest that saw it whole. Boxes from
-    one tile never suppress each other.
+    one tile never suppress each other. Where tiles disagree on an object's class, the surest decides; only COCO's AP
+    joins `within_classes`, and so keeps each opinion.
     """
     tiles = np.repeat(np.arange(len(found)), [len(each) for each in found])
     boxes = np.concatenate([each.boxes.numpy() for each in found]) + np.tile(windows[tiles, :2], 2)
@@ -86,7 +88,8 @@ def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
     keep = ~(cut & (np.tile(boxes[:, 2:] - boxes[:, :2], 2) < (OVERLAP - 2 * EDGE_MARGIN) * side)).any(1)
     tiles, boxes, labels, scores, cut = (column[keep] for column in (tiles, boxes, labels, scores, cut))
 
-    count, objects = connected_components(_same_objects(tiles, boxes, labels, scores, windows), directed=False)
+    links = _same_objects(tiles, boxes, labels, scores, windows, 0 if within_classes else OTHER_CLASS_WEIGHT)
+    count, objects = connected_components(links, directed=False)
     best = _first_of_each(objects, -scores)
     outwards = boxes * [-1, -1, 1, 1]
     sides = [
@@ -101,7 +104,12 @@ def merge_tiles(found: Sequence[Instances], windows: np.ndarray) -> Instances:
 
 
 def _same_objects(
-    tiles: np.ndarray, boxes: np.ndarray, labels: np.ndarray, scores: np.ndarray, windows: np.ndarray
+    tiles: np.ndarray,
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    scores: np.ndarray,
+    windows: np.ndarray,
+    other_class: float,
 ) -> coo_array:
     """[n, n], linking detections one to one between each pair of overlapping tiles."""
     members = [np.arange(*span) for span in pairwise(np.searchsorted(tiles, np.arange(len(windows) + 1)))]
@@ -112,9 +120,8 @@ def _same_objects(
         visible = [areas(part) > 0 for part in shared]
         ours, theirs = members[a][visible[0]], members[b][visible[1]]
         iou = iou_table(shared[0][visible[0]], shared[1][visible[1]])
-        fit = (
-            iou * (iou > SAME_OBJECT_IOU) * (labels[ours, None] == labels[theirs]) * scores[ours, None] * scores[theirs]
-        )
+        agreement = np.where(labels[ours, None] == labels[theirs], 1, other_class)
+        fit = iou * (iou > SAME_OBJECT_IOU) * agreement * scores[ours, None] * scores[theirs]
         rows, columns = linear_sum_assignment(fit, maximize=True)
         links.append(np.stack([ours[rows], theirs[columns]])[:, fit[rows, columns] > 0])
     first, second = np.concatenate(links, axis=1)

@@ -19,11 +19,19 @@ IOU_50, IOU_75 = 0, 5  # Places among the thresholds 0.50, 0.55 ... 0.95.
 
 class BoxEvaluator(SetEvaluator):
     headline = "AP"
+    counts_runners_up = True
 
     def __init__(
-        self, table: AnnotationTable, classes: Sequence[Category], max_dets: int | None = None, tile: int = 0
+        self,
+        table: AnnotationTable,
+        classes: Sequence[Category],
+        max_dets: int | None = None,
+        tile: int = 0,
+        threshold: float | None = None,
     ) -> None:
+        """Precision and recall are counted from `threshold` up; by default, from the score that gives the best F1."""
         super().__init__(table, classes, tile)
+        self.threshold = threshold
         self.max_dets = max_dets or COCO_MAX_DETS * max(1, math.ceil(table.counts().max() / COCO_MAX_DETS))
         # The scorer sees our own numbers, from 1. Images keep the order of their ids, which settles tied scores.
         self._number = np.argsort(np.argsort(table.ids)) + 1
@@ -46,12 +54,9 @@ class BoxEvaluator(SetEvaluator):
             ],
         }
 
-    def curves(self, found: Found) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def curves(self, found: Found, iou_50_only: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Precision and scores [IoU, recall, class, area, cap], recall [IoU, class, area, cap]; -1 without objects."""
-        rows = np.column_stack([self._number[found.images], to_xywh(found.boxes), found.scores, found.labels + 1])
-        scorer = hotcoco.COCOeval(self._truth, self._truth.load_res(rows), "bbox")
-        scorer.params.max_dets = [1, 10, self.max_dets]
-        scorer.evaluate()
+        scorer = self._match(found, iou_50_only)
         scorer.accumulate()
         result = scorer.eval
         assert result is not None
@@ -59,24 +64,44 @@ class BoxEvaluator(SetEvaluator):
 
     def score(self, predictions: Mapping[ImageId, Instances]) -> dict[str, Any]:
         """The twelve numbers as fractions, -1 where there is nothing to find; AP for each class; the best threshold."""
-        found = self.flatten(predictions)
-        precision, scores, recall = self.curves(found)
+        precision, _, recall = self.curves(self.flatten(predictions, runners_up=True))
         overall = precision[..., 0, -1]
         parts = [overall, overall[IOU_50], overall[IOU_75], *(precision[..., area, -1] for area in (1, 2, 3))]
         parts += [*(recall[..., 0, cap] for cap in range(3)), *(recall[..., area, -1] for area in (1, 2, 3))]
         metrics: dict[str, Any] = {name: _mean(part) for name, part in zip(METRICS, parts, strict=True)}
         present = np.flatnonzero(overall[0, 0] >= 0)
         metrics["per_class"] = {self.table.classes[label].name: _mean(overall[..., label]) for label in present}
-        f1, threshold = best_f1(overall[IOU_50][:, present], scores[IOU_50, :, :, 0, -1][:, present])
-        if threshold:  # Halfway to the next score down keeps the same detections here, with a margin for new images.
-            threshold = (threshold + float(found.scores[found.scores < threshold].max(initial=0))) / 2
-        return metrics | {"F1": f1, "threshold": threshold, "max_dets": self.max_dets}
+        return metrics | self._as_predicted(self.flatten(predictions), present) | {"max_dets": self.max_dets}
+
+    def _as_predicted(self, found: Found, present: np.ndarray) -> dict[str, Any]:
+        """At IoU 0.5: the best F1 over the `present` classes with its threshold, and pooled precision and recall."""
+        precision, scores, _ = self.curves(found, iou_50_only=True)
+        f1, best = best_f1(*(curve[IOU_50, :, :, 0, -1][:, present] for curve in (precision, scores)))
+        if best:  # Halfway to the next score down keeps the same detections here, with a margin for new images.
+            best = (best + float(found.scores[found.scores < best].max(initial=0))) / 2
+        working = self.threshold or best
+        hits = counted = 0
+        for pairing in filter(None, self._match(found.where(found.scores >= (working or np.inf)), True).eval_imgs):
+            matched, ignored = (np.array(pairing[name][IOU_50], dtype=bool) for name in ("dtMatches", "dtIgnore"))
+            hits, counted = hits + int((matched & ~ignored).sum()), counted + int((~ignored).sum())
+        rates = {"precision": hits / max(1, counted), "recall": hits / max(1, int((~self.table.crowd).sum()))}
+        return {"F1": f1, "threshold": best, **rates, "working_threshold": working}
+
+    def _match(self, found: Found, iou_50_only: bool) -> hotcoco.COCOeval:
+        rows = np.column_stack([self._number[found.images], to_xywh(found.boxes), found.scores, found.labels + 1])
+        scorer = hotcoco.COCOeval(self._truth, self._truth.load_res(rows), "bbox")
+        params = scorer.params
+        params.max_dets = [self.max_dets] if iou_50_only else [1, 10, self.max_dets]
+        if iou_50_only:  # And objects of all sizes together.
+            params.iou_thrs, params.area_rng, params.area_rng_lbl = [0.5], params.area_rng[:1], params.area_rng_lbl[:1]
+        scorer.evaluate()
+        return scorer
 
     def log_entries(self, metrics: dict[str, Any]) -> dict[str, Any]:
         return {"coco_eval_bbox": [metrics[name] for name in METRICS]}
 
     def describe(self, metrics: dict[str, Any]) -> str:
-        """The twelve numbers and each class's AP, in percent."""
+        """The twelve numbers, precision and recall, and each class's AP, in percent."""
 
         def percent(value: float) -> str:
             return f"{100 * value:6.1f}" if value >= 0 else "     -"
@@ -85,6 +110,9 @@ class BoxEvaluator(SetEvaluator):
         lines = [" ".join(f"{name:>6}" for name in names), " ".join(percent(metrics[name]) for name in METRICS)]
         if metrics["max_dets"] != COCO_MAX_DETS:
             lines.append(f"Scored with up to {metrics['max_dets']} detections in an image, not COCO's {COCO_MAX_DETS}.")
+        if metrics.get("working_threshold"):
+            rates = f"precision {100 * metrics['precision']:.1f}  recall {100 * metrics['recall']:.1f}"
+            lines.append(f"With scores from {metrics['working_threshold']:.2f}, at IoU 0.5: {rates}")
         width = max(map(len, metrics["per_class"]), default=0)
         cells = [f"{percent(value)} {name:<{width}}" for name, value in metrics["per_class"].items()]
         columns = max(1, 100 // (width + 8))

@@ -21,6 +21,9 @@ class Found(NamedTuple):
     scores: np.ndarray  # [n]
     points: np.ndarray  # [n, P, 2], where P may be 0
 
+    def where(self, keep: np.ndarray | slice) -> "Found":
+        return Found(*(column[keep] for column in self))
+
 
 class SetEvaluator(ABC):
     """Scores a model with the given classes, which are matched to the table's by name.
@@ -29,6 +32,7 @@ class SetEvaluator(ABC):
     """
 
     headline: str
+    counts_runners_up = False
 
     def __init__(self, table: AnnotationTable, classes: Sequence[Category], tile: int) -> None:
         self.table, self.tile = table, tile
@@ -47,19 +51,23 @@ class SetEvaluator(ABC):
     @abstractmethod
     def describe(self, metrics: dict[str, Any]) -> str: ...
 
-    def by_image(self, predictions: Mapping[Any, Instances]) -> list[Instances]:
+    def by_image(self, predictions: Mapping[Any, Instances], runners_up: bool = False) -> list[Instances]:
+        """Each object once, as `predict` gives it; or, for COCO's AP, also under its less likely classes."""
+        if not runners_up:
+            predictions = {key: found.best_classes() for key, found in predictions.items()}
         if not self.tile:
             return [predictions[image_id] for image_id in self.table.ids.tolist()]
         merged, first = [], 0
         for image in range(len(self.table)):
             windows = tile_windows(self.table.size(image), self.tile)
-            merged.append(merge_tiles([predictions[first + i] for i in range(len(windows))], windows))
+            tiles = [predictions[first + i] for i in range(len(windows))]
+            merged.append(merge_tiles(tiles, windows, within_classes=runners_up))
             first += len(windows)
         return merged
 
-    def flatten(self, predictions: Mapping[Any, Instances]) -> Found:
+    def flatten(self, predictions: Mapping[Any, Instances], runners_up: bool = False) -> Found:
         """Classes that the table lacks are left out."""
-        found = self.by_image(predictions)
+        found = self.by_image(predictions, runners_up)
 
         def joined(name: str) -> np.ndarray:
             return np.concatenate([getattr(each, name).numpy() for each in found], dtype=np.float64)
@@ -68,11 +76,11 @@ class SetEvaluator(ABC):
         labels, boxes, scores = self._table_label[joined("labels").astype(int)], joined("boxes"), joined("scores")
         points = np.zeros((len(images), 0, 2)) if found[0].points is None else joined("points")
         keep = (labels >= 0) & np.isfinite(boxes).all(1) & np.isfinite(scores)
-        return Found(images[keep], labels[keep], boxes[keep], scores[keep], points[keep])
+        return Found(images, labels, boxes, scores, points).where(keep)
 
     def results(self, predictions: Mapping[Any, Instances]) -> list[dict[str, Any]]:
-        """COCO's results format, in the user's own ids."""
-        found = self.flatten(predictions)
+        """COCO's results format, in the user's own ids. It holds what the headline counts."""
+        found = self.flatten(predictions, self.counts_runners_up)
         columns = (self.table.ids[found.images], found.labels, to_xywh(found.boxes), found.scores, found.points)
         return [
             {"image_id": image, "category_id": self.table.classes[label].id, "bbox": box, "score": score}

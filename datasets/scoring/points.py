@@ -58,10 +58,10 @@ class PairingEvaluator(SetEvaluator):
         return "  ".join(shown) + (f", with scores from {metrics['threshold']:.2f}" if metrics["threshold"] else "")
 
     def _pair(self, found: Found) -> Pairs:
-        table, found = self.table, Found(*(column[found.scores >= LEAST_SCORE] for column in found))
+        table, found = self.table, found.where(found.scores >= LEAST_SCORE)
         partner, fit, counted = np.full(len(found.images), -1), np.zeros(len(found.images)), []
         for image, (first, last) in enumerate(pairwise(np.searchsorted(found.images, np.arange(len(table) + 1)))):
-            own, rows = Found(*(column[first:last] for column in found)), table.rows(image)
+            own, rows = found.where(slice(first, last)), table.rows(image)
             fits = self.fits(own, rows) * (own.labels[:, None] == table.labels[rows])
             taken = pair_in_order(fits)
             hits = np.flatnonzero(taken >= 0)
@@ -84,7 +84,7 @@ class PairingEvaluator(SetEvaluator):
 
 
 def _keep(pairs: Pairs, keep: np.ndarray) -> Pairs:
-    return Pairs(Found(*(column[keep] for column in pairs.found)), pairs.partner[keep], pairs.fit[keep])
+    return Pairs(pairs.found.where(keep), pairs.partner[keep], pairs.fit[keep])
 
 
 class PointEvaluator(PairingEvaluator):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from pycocotools.cocoeval import COCOeval
 from wbdetr.datasets.formats.checking import tabulate
 from wbdetr.datasets.formats.draft import Draft
 from wbdetr.datasets.scoring.boxes import METRICS, BoxEvaluator
+from wbdetr.datasets.scoring.points import PointEvaluator
 from wbdetr.datasets.tiles import cut_into_tiles, merge_tiles, tile_windows
 from wbdetr.util.structures import Category, Instances
 from wbdetr.workflows.report.mistakes import find_mistakes
@@ -182,3 +184,58 @@ def test_perfect_tiles_merge_into_the_truth(seed):
     assert sorted(merge_tiles(found, windows).boxes.tolist()) == sorted(table.boxes.tolist())
     assert len(cut_into_tiles(table, 256)) == len(windows)
     assert BoxEvaluator(table, table.classes, None, 256).score(dict(enumerate(found)))["AP"] == pytest.approx(1)
+
+
+def two_classes(*rows):
+    """One image's table, from each object's class id, xywh box and crowd flag."""
+    rows = [{"image_id": 1, "category_id": c, "bbox": box, "iscrowd": crowd, "area": 100} for c, box, crowd in rows]
+    categories = [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}]
+    return table_of({"images": [{"id": 1}], "categories": categories, "annotations": rows})
+
+
+def seen(*rows):
+    """From each detection's xywh box, label and score."""
+    boxes, labels, scores = zip(*rows, strict=True)
+    return Instances(torch.tensor([corners(*box) for box in boxes]).float(), torch.tensor(labels), torch.tensor(scores))
+
+
+def test_runners_up_count_for_ap_and_for_nothing_that_a_user_sees():
+    left, right = [0, 0, 10, 10], [20, 0, 10, 10]
+    table = two_classes((1, left, 0), (2, right, 0))
+    found = seen((left, 0, 0.9), (right, 0, 0.8), (right, 1, 0.3))
+    found = {1: replace(found, runner_up=torch.tensor([False, False, True]))}
+    evaluator = BoxEvaluator(table, table.classes)
+    metrics = evaluator.score(found)
+    assert metrics["AP"] == pytest.approx(1) and len(evaluator.results(found)) == 3
+    assert [metrics[name] for name in ("F1", "threshold", "precision", "recall")] == pytest.approx([0.5, 0.85, 1, 0.5])
+    assert len(evaluator.flatten(found).scores) == 2
+
+    table = replace(table, points=table.boxes[:, None, :2])
+    found = {1: replace(found[1], points=found[1].boxes[:, None, :2])}
+    evaluator = PointEvaluator(table, table.classes, threshold=0.1)
+    metrics = evaluator.score(found)
+    assert (metrics["recall"], metrics["count_error"], len(evaluator.results(found))) == (0.5, 0, 2)
+
+
+def test_precision_and_recall_are_those_of_the_working_threshold():
+    boxes = [[20 * n, 0, 10, 10] for n in range(6)]
+    table = two_classes(*((1, box, 0) for box in boxes[:4]), (1, [0, 100, 50, 50], 1))
+    in_the_crowd, repeat, false_alarm = ([5, 105, 10, 10], 0, 0.85), (boxes[0], 0, 0.7), (boxes[5], 1, 0.6)
+    found = seen((boxes[0], 0, 0.9), in_the_crowd, (boxes[1], 0, 0.8), repeat, false_alarm, (boxes[2], 0, 0.2))
+    for threshold, precision, recall in ((0.75, 1, 0.5), (0.5, 0.5, 0.5), (0.1, 0.6, 0.75), (0.95, 0, 0)):
+        evaluator = BoxEvaluator(table, table.classes, threshold=threshold)
+        metrics = evaluator.score({1: found})
+        assert (metrics["precision"], metrics["recall"]) == (precision, recall)
+        assert f"from {threshold:.2f}, at IoU 0.5: precision {100 * precision:.1f}" in evaluator.describe(metrics)
+
+
+def test_tiles_that_disagree_on_a_class_give_one_object():
+    windows = np.array([[0, 0, 100, 100], [60, 0, 160, 100]])
+    left, right = seen(([70, 10, 20, 20], 0, 0.6)), seen(([11, 10, 20, 20], 1, 0.7), ([10, 10, 20, 20], 0, 0.02))
+    merged = merge_tiles([left, right], windows)
+    assert merged[merged.scores > 0.1].labels.tolist() == [1]
+    assert merge_tiles([left, right], windows, within_classes=True).labels.tolist() == [1, 0]
+
+    rider_and_horse = [seen(([x, 10, 20, 20], 0, 0.9), ([x, 12, 20, 20], 1, 0.5)) for x in (70, 10)]
+    rider_and_horse[1] = replace(rider_and_horse[1], scores=torch.tensor([0.5, 0.8]))
+    assert merge_tiles(rider_and_horse, windows).labels.tolist() == [0, 1]
