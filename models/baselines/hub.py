@@ -12,6 +12,7 @@ from ...util.checkpoint import Checkpoint
 from ...util.errors import UserError
 from ...util.files import read_json
 from ...util.structures import Category
+from ..download import download, download_model
 
 DETR_R50 = "facebook/detr-resnet-50"
 # Applied in order, from the hub's names to ours.
@@ -41,15 +42,6 @@ RENAMES = (
 )
 
 
-def download(repository: str, name: str) -> str:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return hf_hub_download(repository, name)
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
-        raise UserError(f"Cannot download {repository} from huggingface.co: {error}") from None
-
-
 def load_resnet(resnet: nn.Module, source: str, depth: str) -> None:
     """`source` is `imagenet`, a hub name or a .safetensors file, with torchvision's names for the layers."""
     source = f"timm/resnet{depth}.a1_in1k" if source == "imagenet" else source
@@ -65,13 +57,12 @@ def load_resnet(resnet: nn.Module, source: str, depth: str) -> None:
 
 def load_detr_r50() -> Checkpoint:
     """Its 91 classes are numbered by COCO id, the unused ids included."""
-    weights_file, config_file = (download(DETR_R50, name) for name in ("model.safetensors", "config.json"))
-    weights = {}
-    for name, tensor in safetensors.torch.load_file(weights_file).items():
+    folder, weights = download_model(DETR_R50), {}
+    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
         for pattern, replacement in RENAMES:
             name = re.sub(pattern, replacement, name)
         if not name.endswith("num_batches_tracked"):
             weights[name] = tensor.flatten(1) if name == "backbone.project.weight" else tensor
-    names = read_json(Path(config_file))["id2label"]
+    names = read_json(folder / "config.json")["id2label"]
     classes = [Category(number, names[str(number)]) for number in range(len(names))]
     return Checkpoint(weights, Config(**read_settings("detr_r50")).stored(), classes)
