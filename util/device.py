@@ -1,15 +1,16 @@
 """Picks the device and precision, and hides the few places where devices differ."""
 
 import ctypes
-import os
 import platform
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from . import launch
 from .errors import UserError
 from .structures import Batch
 
@@ -19,16 +20,36 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
 NEVER = -1
 
 
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+def pick_device(name: str, trains_grid_sample: bool = False) -> torch.device:
+    """`trains_grid_sample` says that gradients will pass through `grid_sample`, which not every device allows."""
+    place = launch.placement()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cpu", *gpus, *["mps"] * torch.backends.mps.is_available()]
+    mps_will_do = "mps" in present and (not trains_grid_sample or has_grid_sample_backward("mps"))
+    if name == "auto":  # Processes cannot average gradients on MPS.
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps_will_do and place.size == 1 else "cpu"
+    if name == "cuda":
+        name = f"cuda:{place.gpu(len(gpus))}"
     if name not in present:
         raise UserError(f"--device {name} is not on this machine, which has: {', '.join(present)}.")
+    if name == "mps" and not mps_will_do:
+        raise UserError(
+            f"--device mps cannot train this model: torch {torch.__version__} lacks grid_sampler_2d_backward there. "
+            "Upgrade to torch 2.13 or later, or use --device cpu."
+        )
     return torch.device(name)
+
+
+def has_grid_sample_backward(device: str) -> bool:
+    """Tries the kernel, with both paddings that our models use. MPS has it from torch 2.13."""
+    try:
+        with torch.enable_grad():
+            ones = torch.ones(1, 2, 2, 2, device=device, requires_grad=True)
+            for padding in ("zeros", "border"):
+                F.grid_sample(ones, ones, padding_mode=padding, align_corners=False).sum().backward()
+    except RuntimeError:
+        return False
+    return True
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from . import launch
 from .errors import Interrupted, UserError
+from .rendezvous import meet
 
 T = TypeVar("T")
 POLL_SECONDS = 0.5
@@ -97,16 +99,18 @@ def _exact_mean(_state: object, bucket: dist.GradBucket) -> torch.futures.Future
 def process_group(device: torch.device, url: str, expected_size: int | None) -> Iterator[None]:
     """Joins the processes that a launcher started. If one fails inside, all exit with its cause."""
     global _host_group
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if expected_size not in (None, size):
-        raise UserError(f"--world_size is {expected_size}, but {size} started. Start the processes with torchrun.")
-    if size == 1:
+    place = launch.placement()
+    if expected_size not in (None, place.size):
+        raise UserError(
+            f"--world_size is {expected_size}, but {place.size} started. Start the processes with torchrun or srun."
+        )
+    if place.size == 1:
         yield
         return
-    store, own_rank, _ = next(dist.rendezvous(url, int(os.environ["RANK"]), size, timeout=TIMEOUT))
-    store = dist.PrefixStore(f"wbdetr{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = meet(place, url, device)
+    store.set_timeout(TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=TIMEOUT)
     _host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     leaving = threading.Event()
     watcher = threading.Thread(target=_exit_when_another_fails, args=(store.clone(), leaving), daemon=True)
@@ -121,7 +125,7 @@ def process_group(device: torch.device, url: str, expected_size: int | None) -> 
         leaving.set()
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
         with suppress(dist.DistError):
-            store.compare_set("failure", "", f"process {own_rank} failed: {cause}")
+            store.compare_set("failure", "", f"process {place.rank} failed: {cause}")
             time.sleep(4 * POLL_SECONDS)  # The store may die with this process, so let the others read it first.
         raise
     finally:
