@@ -3,17 +3,21 @@
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from random import Random
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from ...settings.run import RunConfig
-from ...util import distributed
+from ...util import distributed, launch
 from ...util.console import warn
 from ...util.errors import UserError
 from ...util.structures import Batch
@@ -21,15 +25,19 @@ from .batching import Plan, StepPlanner, evaluation_batches
 from .samples import Draw, Samples
 
 MAX_AUTO_WORKERS = 8
+OUR_MAIN = Path(__file__).resolve().parents[2] / "main.py"
+
+
+def auto_workers(device: torch.device) -> int:
+    """This process's CPUs, less one to drive the GPU. On a CPU, workers would only take cores from the model."""
+    return 0 if device.type == "cpu" else min(MAX_AUTO_WORKERS, max(1, launch.own_cpus() - 1))
 
 
 class Workers:
     """Renders plans in the background. Close it when done."""
 
     def __init__(self, samples: Samples, count: int | None, device: torch.device) -> None:
-        if count is None:  # On a CPU, workers would only take cores from the model.
-            processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            count = 0 if device.type == "cpu" else min(MAX_AUTO_WORKERS, (os.cpu_count() or 1) // processes)
+        count = auto_workers(device) if count is None else count
         self._plans: Iterable[list[Plan]] = ()
         self._closed = multiprocessing.RawValue("b", False)
         self._loader = DataLoader(
@@ -49,11 +57,30 @@ class Workers:
 
     def render(self, plans: Iterable[list[Plan]]) -> Iterator[Batch]:
         self._plans = plans
-        return iter(self._loader)
+        with _without_the_users_script(self._loader):
+            return iter(self._loader)
 
     def close(self) -> None:
         self._closed.value = True
         del self._loader
+
+
+@contextmanager
+def _without_the_users_script(loader: DataLoader[Batch]) -> Iterator[None]:
+    """A worker that is not forked first runs the main script again, so one with no `__main__` guard would train again.
+
+    Workers that start in here run our main.py instead, which only imports the package. Samples that the script itself
+    defines need it, and its guard.
+    """
+    script = sys.modules["__main__"]
+    spawns = loader.num_workers and multiprocessing.get_start_method() != "fork"
+    if spawns and type(loader.dataset).__module__ != "__main__":
+        sys.modules["__main__"] = stand_in = ModuleType("__main__")
+        stand_in.__file__ = str(OUR_MAIN)
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _unchanged(batch: Any) -> Any:
