@@ -30,8 +30,9 @@ def run(argv: Sequence[str]) -> int:
     from ..workflows.api import load
     from ..workflows.predict import PredictionJob, gather_files
 
+    output_dir = settings.pop("output_dir", None)
     files, predictor = gather_files(args.paths), load(args.checkpoint, **settings)
-    folder = output_folder(settings.get("output_dir"), "predict")
+    folder = output_folder(output_dir, "predict")
     tile = True if any(bare) else args.tile_side
     job = PredictionJob(predictor, folder, args.threshold, tile, not args.no_draw, args.attention, args.format)
     job.run(files)

@@ -15,6 +15,7 @@ from ..models.lie_t2t import Gate
 from ..util.device import autocast
 from .detections import Detections
 from .drawing import class_colour, draw_objects, sheet
+from .lettering import legible
 from .network import TorchNetwork
 from .predictor import Predictor
 
@@ -82,5 +83,7 @@ def draw_attention(predictor: Predictor, found: Detections) -> Image.Image:
     ]
     for heat, row in zip(attention, found.to_list()[:MOST_PANELS], strict=False):
         box = [value * scale for value in row["box"]]
-        panels.append(panel(heat, box, f"{row['name']} {row['score']:.2f}", class_colour(row["label"])))
+        panels.append(
+            panel(heat, box, f"{legible(row['name'], row['label'])} {row['score']:.2f}", class_colour(row["label"]))
+        )
     return sheet(panels or [backdrop], COLUMNS)

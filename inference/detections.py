@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..util.errors import import_extra, some
 from ..util.structures import Size
-from .drawing import class_colour, draw_objects
+from .drawing import distinct_colours, draw_labelled
+from .lettering import legible
 from .sources import Original
 
 ROWS_PRINTED = 5
@@ -98,12 +99,24 @@ class Detections:
             crops.append(picture.crop((left, top, right, bottom)))
         return crops
 
-    def draw(self) -> Image.Image:
-        """A copy of the image with the detections on it."""
-        captions = [f"{name} {score:.2f}" for name, score in zip(self.names, self.scores.tolist(), strict=True)]
-        colours = [class_colour(label) for label in self.labels.tolist()]
-        points = None if self.points is None else self.points.tolist()
-        return draw_objects(self.original.picture(), self.boxes.tolist(), captions, colours, points)
+    def draw(self, captions: bool = True, keep_size: bool | None = None) -> Image.Image:
+        """A copy of the image with the detections on it.
+
+        A small image is enlarged, and gets a legend below it if some captions have no room. With `keep_size`, the
+        default for a video's frames, the copy has the image's own size.
+        """
+        labels = self.labels.tolist()
+        return draw_labelled(
+            self.original.picture(),
+            self.boxes.tolist(),
+            [legible(name, label) for name, label in zip(self.names, labels, strict=True)],
+            distinct_colours(labels),
+            None if self.points is None else self.points.tolist(),
+            notes=[f"{score:.2f}" for score in self.scores.tolist()],
+            captions=captions,
+            tags=["" if number is None else f"#{number}" for number in self._track_ids()],
+            keep_size=self.frame is not None if keep_size is None else keep_size,
+        )
 
     def to_list(self) -> list[dict[str, Any]]:
         """Plain values, ready for JSON."""

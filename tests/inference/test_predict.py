@@ -37,7 +37,7 @@ def test_train_predict_and_draw_in_three_lines(shapes, capsys):
     found = detector.predict(shapes / "val2017/00001.jpg", threshold=0)
     assert len(found) == 10 and set(found.labels.tolist()) <= {3, 17, 90}
     assert found.names == [dict(detector.classes)[label] for label in found.labels.tolist()]
-    assert found.draw().size == (96, 72) and (detector.run_folder / "best.pth").exists()
+    assert found.draw(keep_size=True).size == (96, 72) and (detector.run_folder / "best.pth").exists()
     assert torch.equal(torch.get_rng_state(), before)
     assert api.evaluate(detector.run_folder, device="cpu")["AP"] == detector.metrics["AP"]
     with pytest.raises(api.UserError, match="Did you mean epochs"):
@@ -77,7 +77,7 @@ def test_boxes_are_in_the_original_upright_pixels(detector, photo):
     exif[0x0112] = 8
     Image.open(photo).resize((960, 720)).transpose(Image.Transpose.ROTATE_270).save("large.jpg", exif=exif)
     small, large = detector.predict([photo, "large.jpg"], threshold=0)
-    assert large.draw().size == (960, 720) and box_iou(10 * small.boxes[:1], large.boxes[:5]).max() > 0.85
+    assert large.draw(keep_size=True).size == (960, 720) and box_iou(10 * small.boxes[:1], large.boxes[:5]).max() > 0.85
 
 
 def test_a_trained_model_finds_the_same_alone_and_padded(detector, photo):
