@@ -10,12 +10,12 @@ import torch
 
 from . import engine
 from .datasets.loading.loaders import EvalLoader
-from .settings.resolve import refuse_contradictions
+from .settings.resolve import read_settings, refuse_contradictions
 from .settings.run import RunConfig
 from .settings.schema import architecture_names, settings_of
 from .training.run_folder import open_run
 from .training.schedule import Schedule
-from .training.training import Training
+from .training.trainer import Trainer
 from .util import distributed
 from .util.checkpoint import BEST, LAST, Checkpoint, load_checkpoint, locate
 from .util.console import say, warn
@@ -39,6 +39,8 @@ class Job:
     classes: list[Category] = field(default_factory=list)
     chosen: list[str] = field(default_factory=list)
     warning: str = ""
+    # Work that each launch does first, on every process, such as filling a cache. It counts towards `max_minutes`.
+    prepare: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ def find_resumed(given: Mapping[str, Any], open_checkpoint: Callable[[Path], Che
     return Resumed(path, checkpoint)
 
 
-def task_settings(schema: type[C], given: Mapping[str, Any]) -> tuple[C, Resumed | None]:
-    """A project's settings, over those of the run that they resume."""
+def task_settings(schema: type[C], settings: Mapping[str, Any]) -> tuple[C, Resumed | None]:
+    """A project's flags, over the YAML file that their `cfg` names, over the settings of the run that they resume."""
+    flags = {name: value for name, value in settings.items() if name != "cfg"}
+    given = (read_settings(settings["cfg"], schema) if settings.get("cfg") else {}) | flags
     resumed = find_resumed(given, lambda path: load_checkpoint(path, schema.KIND))
     saved = schema.restored(resumed.checkpoint.config).stored() if resumed else {}
     refuse_contradictions(architecture_names(settings_of(schema).values()), given, saved)
@@ -94,8 +98,8 @@ def launched(config: RunConfig) -> Iterator[tuple[torch.device, torch.dtype]]:
 
 def run_job(job: Job, config: RunConfig, device: torch.device, dtype: torch.dtype, resumed: Resumed | None) -> Path:
     """Trains to the end of the schedule, and returns the run's folder. A resumed model has its weights already."""
-    steps = job.train_loader.steps_per_epoch
-    schedule, saved = Schedule(config, steps), resumed.checkpoint.training if resumed else None
+    schedule = Schedule(config, job.train_loader.steps_per_epoch)
+    saved = resumed.checkpoint.training if resumed else None
     state = schedule.starting_state(saved and saved["state"])
     if schedule.finished(state):
         if resumed is None:
@@ -107,13 +111,17 @@ def run_job(job: Job, config: RunConfig, device: torch.device, dtype: torch.dtyp
     description = Checkpoint({}, config.portable(), job.classes, job.chosen, metrics, kind=config.KIND)
     with open_run(config, description, resumed.path if resumed else None, state.epoch) as run:
         say(f"Resuming {run.path} at step {state.step}." if resumed else f"Saving to {run.path}")
-        training = Training(job.model.to(device), config, steps, run, device, dtype, saved)
+        trainer = Trainer(job.model.to(device), schedule, state, run, device, dtype, saved)
         try:
             with closing(job.train_loader), closing(job.val_loader.workers):
-                engine.fit(training, job.train_loader, job.val_loader, job.evaluator)
+                if job.prepare:
+                    trainer.prepare(job.prepare)
+                engine.fit(trainer, job.train_loader, job.val_loader, job.evaluator)
         except Interrupted:
             say(f"Stopped and saved. Continue with --resume {run.path / LAST}")
             raise
+    if schedule.out_of_patience(trainer.state):
+        say(f"Stopped early: no better {job.evaluator.headline} in {config.patience} evaluations.")
     say(job.evaluator.describe(run.description.metrics))
     say(f"Those are the scores of {run.path / LAST}. The best weights are {run.path / BEST}")
     return run.path

@@ -1,36 +1,16 @@
-"""Where a run stands, and what follows from that: its rate, when to evaluate and when to stop."""
+"""What follows from a run's state: its rate, and when to evaluate, save and stop."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..settings.run import RunConfig
+from .state import TrainState
 
 EVALUATION_SHARE = 0.1  # of a timed run, at most
 AUTO_EVALUATIONS = 10
 SNAPSHOT_EPOCHS = 100
-
-
-@dataclass
-class TrainState:
-    """Plain values, the same on every process, saved in each checkpoint."""
-
-    epoch: int = 0  # The one under way, or the next.
-    epoch_step: int = 0  # Steps done in it. Above zero until the epoch is evaluated and logged.
-    step: int = 0
-    seconds: float = 0.0  # On the main process's clock, over all launches.
-    sums: dict[str, float] = field(default_factory=dict)  # Of what is logged, over the epoch's good steps.
-    good_steps: int = 0
-    bad_steps_in_a_row: int = 0
-    best: float | None = None
-    evaluations_since_best: int = 0
-    evaluated_at: float = 0.0  # Progress at the last evaluation.
-    evaluation_seconds: float = 0.0
-    longest_evaluation: float = 0.0
-    steps_per_epoch: int = 1  # When the state was saved.
-
-    def next_epoch(self) -> None:
-        self.epoch, self.epoch_step, self.sums, self.good_steps = self.epoch + 1, 0, {}, 0
+LEAST_SAVE_PAUSE, PARAMETERS_A_SECOND = 5.0, 1e6
 
 
 @dataclass(frozen=True)
@@ -43,15 +23,15 @@ class Schedule:
     def starting_state(self, saved: dict[str, Any] | None) -> TrainState:
         """If steps have changed size since the save, the run keeps its place in the epoch."""
         state = TrainState(**saved) if saved else TrainState(epoch=self.config.start_epoch)
-        state.epoch_step = math.ceil(state.epoch_step * self.steps_per_epoch / state.steps_per_epoch)
-        state.steps_per_epoch = self.steps_per_epoch
-        return state
+        epoch_step = math.ceil(state.epoch_step * self.steps_per_epoch / state.steps_per_epoch)
+        return replace(state, epoch_step=epoch_step, steps_per_epoch=self.steps_per_epoch)
 
     def progress(self, state: TrainState, epoch_step: int | None = None) -> float:
         """From 0 to 1: now, or at another step of this epoch."""
         epoch = state.epoch + (state.epoch_step if epoch_step is None else epoch_step) / self.steps_per_epoch
         by_epochs = epoch / (self.config.epochs or math.inf)
-        by_clock = state.seconds / (60 * (self.config.max_minutes or math.inf))
+        time_to_train = 60 * (self.config.max_minutes or math.inf) - state.preparation_seconds
+        by_clock = (state.seconds - state.preparation_seconds) / time_to_train if time_to_train > 0 else 1.0
         return min(1.0, max(by_epochs, by_clock))
 
     def drops(self, state: TrainState) -> int:
@@ -94,8 +74,13 @@ class Schedule:
         if self.config.max_minutes is None:
             return due
         # Until one has been timed, assume that evaluating an image costs as much as training on it.
-        cost = state.longest_evaluation or relative_size * state.seconds * self.steps_per_epoch / state.step
-        return due and state.evaluation_seconds + cost <= EVALUATION_SHARE * state.seconds
+        seconds = state.seconds - state.preparation_seconds
+        cost = state.longest_evaluation or relative_size * seconds * self.steps_per_epoch / state.step
+        return due and state.evaluation_seconds + cost <= EVALUATION_SHARE * seconds
+
+    def save_pause(self, n_parameters: int) -> float:
+        """The least seconds from one save to an epoch's. Short epochs would spend a timed run on saving."""
+        return max(LEAST_SAVE_PAUSE, n_parameters / PARAMETERS_A_SECOND) if self.config.max_minutes else 0.0
 
     def snapshot_due(self, state: TrainState) -> bool:
         """Asked when an epoch's steps are done. As in DETR: before the rate drops, and every 100 epochs."""

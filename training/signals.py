@@ -5,6 +5,8 @@ import threading
 import time
 from typing import Any, Self
 
+from ..util import distributed
+
 # A launcher passes Ctrl-C on to processes that the terminal has just signalled; that is not a second press.
 ECHO_SECONDS = 2.0
 
@@ -19,6 +21,10 @@ class StopRequest:
     @property
     def requested(self) -> bool:
         return self._requested_at is not None
+
+    def requested_anywhere(self) -> bool:
+        """Whether any process was signalled. Every process must call it."""
+        return distributed.add_up([self.requested])[0] > 0
 
     def _handle(self, number: int, _frame: object) -> None:
         if self._requested_at is None:

@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, TINY, tiny_config, wbdetr
 
 from wbdetr import Config
 from wbdetr.settings.resolve import combine, presets, read_settings
-from wbdetr.training.schedule import Schedule, TrainState
+from wbdetr.training.schedule import Schedule
+from wbdetr.training.state import TrainState
 from wbdetr.util.checkpoint import Checkpoint
 
 
@@ -104,13 +106,13 @@ def test_schedules():
 def test_evaluations_take_at_most_a_tenth_of_a_timed_run(epoch_seconds, evaluation_seconds):
     schedule, state = Schedule(tiny_config(epochs=None, max_minutes=30), 10), TrainState()
     while True:
-        state.seconds, state.step, state.epoch_step = state.seconds + epoch_seconds, state.step + 10, 10
+        state = replace(state, seconds=state.seconds + epoch_seconds, step=state.step + 10, epoch_step=10)
         due = schedule.evaluation_due(state, evaluation_seconds / epoch_seconds)
         if schedule.progress(state) >= 1:
             break
-        state.seconds += due * evaluation_seconds
-        state.evaluation_seconds += due * evaluation_seconds
-        state.next_epoch()
+        spent = due * evaluation_seconds
+        state = replace(state, seconds=state.seconds + spent, evaluation_seconds=state.evaluation_seconds + spent)
+        state = replace(state, epoch=state.epoch + 1, epoch_step=0)
     assert due and 0 < state.evaluation_seconds <= 180
 
 

@@ -98,7 +98,7 @@ def test_a_killed_quick_run_resumes_from_its_last_save_within_an_epoch(shapes):
 def test_a_run_resumes_on_another_number_of_processes(shapes):
     common = {"cfg": TINY, "data": shapes, "dropout": 0, "lr": 1e-6, "resume": "auto"}
     finish(start(through=launcher(2), fault="SIGTERM:0", output_dir="run", **common), None)
-    assert saved("run")["training"]["state"]["step"] == 2
+    assert saved("run")["training"]["state"]["step"] == 1
     assert wbdetr(output_dir="run", **common) == wbdetr(output_dir="whole", **common) == 0
     torch.testing.assert_close(mean_gradients("run"), mean_gradients("whole"), atol=1e-6, rtol=1e-3)
 

@@ -13,7 +13,7 @@ from helpers import BOX_AWARE, TINY, edit_coco, log_of, real, saved, wbdetr
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from wbdetr.training import training
+from wbdetr.training import clock
 
 
 def test_a_run_folder_has_detrs_files_and_log_keys(tiny_run):
@@ -117,7 +117,7 @@ def test_snapshots_are_kept_and_resuming_one_leaves_its_run_alone(shapes, tmp_pa
 
 
 def test_max_minutes_fits_the_schedule_and_counts_time_already_spent(shapes, monkeypatch):
-    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # A second a call.
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # A second a call.
     assert wbdetr(cfg=TINY, data=shapes, epochs=500, max_minutes=0.5, output_dir="run") == 0
     log, steps = log_of("run"), saved("run")["training"]["state"]["step"]
     assert 27 <= steps <= 30 and log[-1]["train_lr"] == pytest.approx(1e-4) and "test_loss" in log[-1]
