@@ -1,5 +1,6 @@
 """Who gets which images when. A step's images depend on the seed and the epoch, never on the number of processes."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 
 Plan = Any  # What a task needs to make one sample. Here only its `size` matters.
-STEPS_GROUPED_TOGETHER = 4
+CANDIDATES = 64  # For each place in a batch. It keeps the planning of a very large step linear.
+LEAST_DRAWS = 2000  # Enough for a small dataset's augmentation to show its extremes.
 
 
 @dataclass(frozen=True)
@@ -29,27 +31,53 @@ class StepPlanner:
     def batches_in(self, step: int) -> int:
         """How many batches this process runs in the step. With no images it still runs one, a filler."""
         images = min(self.step_images, self.images - step * self.step_images)
-        return max(1, math.ceil(len(range(self.rank, images, self.world_size)) / self.batch_size))
+        return max(1, len(self._batch_sizes(images, self.rank)))
 
     def batches(self, epoch: int, first: int, progress_at: Callable[[int], float]) -> Iterator[list[Plan]]:
-        """This process's batches, from step `first` to the epoch's end."""
+        """This process's batches, from step `first` to the epoch's end. Each step is a fair sample of the data."""
         order = np.random.default_rng([self.seed, epoch]).permutation(self.images)
-        for start in range(first - first % STEPS_GROUPED_TOGETHER, self.steps_per_epoch, STEPS_GROUPED_TOGETHER):
-            images = order[start * self.step_images :][: STEPS_GROUPED_TOGETHER * self.step_images].tolist()
-            steps = self._group(images, Random(f"{self.seed} {epoch} {start}"), progress_at(start))
-            for step, plans in enumerate(steps, start):
-                if step >= first:
-                    own = plans[self.rank :: self.world_size]
-                    yield from (own[i * self.batch_size :][: self.batch_size] for i in range(self.batches_in(step)))
+        for step in range(first, self.steps_per_epoch):
+            random, progress = Random(f"{self.seed} {epoch} {step}"), progress_at(step)
+            images = order[step * self.step_images :][: self.step_images].tolist()
+            yield from self._own_batches([self.augment(image, random, progress) for image in images]) or [[]]
 
-    def _group(self, images: list[int], random: Random, progress: float) -> list[list[Plan]]:
-        """Cuts padding: a step holds similar proportions, and its batches similar areas. Scales still mix in a step."""
-        plans = [self.augment(image, random, progress) for image in images]
-        whole = len(plans) - len(plans) % self.step_images
-        by_shape = sorted(plans[:whole], key=lambda plan: plan.size[0] / plan.size[1])
-        steps = [by_shape[start : start + self.step_images] for start in range(0, whole, self.step_images)]
-        random.shuffle(steps)
-        return [sorted(step, key=lambda plan: -math.prod(plan.size)) for step in (*steps, plans[whole:]) if step]
+    def largest_batch(self) -> list[Plan]:
+        """The worst that padding can do: the tallest and the widest of many plans, in one batch with the largest."""
+        random = Random(self.seed)
+        plans = [self.augment(draw % self.images, random, 0.0) for draw in range(max(self.images, LEAST_DRAWS))]
+        room = self._batch_sizes(min(self.step_images, self.images), rank=0)[0]
+        extremes = [max(plans, key=lambda plan: plan.size[axis]) for axis in (0, 1) if room > 1]
+        return extremes + heapq.nlargest(room - len(extremes), plans, key=lambda plan: math.prod(plan.size))
+
+    def _batch_sizes(self, images: int, rank: int) -> list[int]:
+        share = len(range(rank, images, self.world_size))
+        return [min(self.batch_size, share - start) for start in range(0, share, self.batch_size)]
+
+    def _own_batches(self, plans: list[Plan]) -> list[list[Plan]]:
+        """Deals the step's batches, largest first, forth and back over the processes, which evens out their work."""
+        sizes = [self._batch_sizes(len(plans), rank) for rank in range(self.world_size)]
+        turns = [
+            (rank, sizes[rank][turn])
+            for turn in range(len(sizes[0]))
+            for rank in range(self.world_size)[:: -1 if turn % 2 else 1]
+            if turn < len(sizes[rank])
+        ]
+        groups = group_by_shape(plans, [size for _, size in turns])
+        return [group for (rank, _), group in zip(turns, groups, strict=True) if rank == self.rank]
+
+
+def group_by_shape(plans: list[Plan], group_sizes: list[int]) -> Iterator[list[Plan]]:
+    """Cuts padding. Each group starts from the largest image that is left, and adds those that waste the least."""
+    left = sorted(plans, key=lambda plan: -math.prod(plan.size))
+    for size in group_sizes:
+        group = [left.pop(0)]
+        height, width = group[0].size
+        while len(group) < size:
+            nearby = (plan.size for plan in left[:CANDIDATES])
+            waste = [max(height, h) * max(width, w) * (len(group) + 1) - h * w for h, w in nearby]
+            group.append(left.pop(waste.index(min(waste))))
+            height, width = map(max, (height, width), group[-1].size)
+        yield group
 
 
 def evaluation_batches(plans: list[Plan], batch_size: int, rank: int, world_size: int) -> list[list[Plan]]:

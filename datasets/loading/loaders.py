@@ -122,6 +122,10 @@ class TrainLoader:
                 self._reported.add(problem)
             yield own
 
+    def largest_step(self) -> list[Batch]:
+        """A step that takes as much memory as any. A second batch, where steps have one, runs beside held gradients."""
+        return list(self.workers.render([self.planner.largest_batch()] * min(2, self.planner.batches_in(0))))
+
     def close(self) -> None:
         self.workers.close()
 
