@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not argv or argv[0].startswith("-"):
             listing = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
             return train.run(argv, f"Other commands, each with its own --help:\n{listing}")
+        if "=" in argv[0]:
+            raise UserError(f"{argv[0]}: flags are written --name value. See wbdetr --help.")
         if argv[0] not in COMMANDS:
             hint = suggestion(argv[0], COMMANDS) or " Training and --eval take no command word."
             raise UserError(f"{argv[0]} is not a command.{hint}")

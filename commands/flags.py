@@ -2,13 +2,14 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..settings.config import Config, all_settings
-from ..settings.resolve import ALIASES, REFUSED, checked, read_settings
-from ..settings.schema import choices_of, names_in
+from ..settings.resolve import ALIASES, REFUSED, checked
+from ..settings.schema import choices_of, names_in, settings_of
 from ..util.errors import UserError, suggestion
 
 SETTINGS = all_settings()
@@ -27,8 +28,10 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         flags = [flag for action in self._actions for flag in action.option_strings]
-        for word in argv[: argv.index("--")] if "--" in argv else argv:
-            flag = word.partition("=")[0]
+        for before, word in pairwise(["", *(argv[: argv.index("--")] if "--" in argv else argv)]):
+            flag, equals, _ = word.partition("=")
+            if equals and flag.isidentifier() and not before.startswith("--") and not Path(word).exists():
+                raise UserError(f"{word}: flags are written --name value.{suggestion(f'--{flag}', flags)}")
             if flag.startswith("--") and flag not in flags:
                 if flag[2:] in REFUSED:
                     raise UserError(f"{flag} is not supported: {REFUSED[flag[2:]]}.")
@@ -88,12 +91,12 @@ class Parser(argparse.ArgumentParser):
         )
 
     def read_run(self, argv: Sequence[str], schema: type) -> dict[str, Any]:
-        """For a project's training command: the settings of --cfg, under those of the flags."""
+        """For a project's training command: the typed settings, and `cfg` if that is given."""
         self.add_argument("--cfg", help="a YAML file of settings, such as a run's config.yaml")
         self.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
-        self.add_settings("Settings", reversed(fields(schema)))
+        self.add_settings("Settings", reversed(settings_of(schema).values()))
         args = self.read(argv)
-        return (read_settings(args.cfg, schema) if args.cfg else {}) | typed_settings(args, schema)
+        return typed_settings(args, schema) | ({"cfg": args.cfg} if args.cfg else {})
 
 
 Action = Callable[[Parser, Sequence[str]], None]
