@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..settings.config import Config
+from ..util.device import pick_device
+from ..util.errors import UserError
+from .budget import Budget
 from .geometry import iou_table
 from .table import AnnotationTable
 
@@ -22,6 +25,7 @@ LONG_SIDE_RANGE = (160, 1024)
 MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squared.
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
+IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT = 15_000, (10, 100)  # The same, from a pretrained start.
 ANCHORS, ANCHOR_ROUNDS = 5, 30
 
 
@@ -45,21 +49,35 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
     median = float(np.median(relative_sides(table)))
     chosen: dict[str, Any] = {}
+    has_vit = config.get("vit", "none") != "none"
     if config.epochs is None and config.max_minutes is None:
-        chosen["epochs"] = int(np.clip(IMAGES_TO_LEARN / len(table), *EPOCH_RANGE))
+        images, limits = (IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT) if has_vit else (IMAGES_TO_LEARN, EPOCH_RANGE)
+        chosen["epochs"] = int(np.clip(images / len(table), *limits))
     epochs = config.epochs or chosen.get("epochs", math.inf)
     passes = min(epochs, (config.max_minutes or math.inf) * IMAGES_A_MINUTE / len(table))
 
     def by_passes(values: Mapping[int, float]) -> float:
         return float(np.interp(np.log(passes), np.log(list(values)), list(values.values())))
 
-    if config.image_size is None:
+    on_gpu = has_vit and pick_device(config.device).type != "cpu"
+    budget = Budget(table, epochs, config.max_minutes or math.inf, config.get("vit_cache_gb", 0), on_gpu)
+    if config.image_size is None and has_vit:
+        chosen["image_size"] = config.max_size or budget.long_side(median)
+    elif config.image_size is None:
         side = np.clip(by_passes(LONG_SIDE_BY_PASSES) * median, *MEDIAN_OBJECT_PIXELS) / median
         side = np.clip(np.minimum(side, MOST_ENLARGEMENT * np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
         chosen["image_size"] = config.max_size or 32 * round(side / 32)
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:
         chosen["max_size"] = image_size
+    if config.reads("vit_views"):
+        tokens, views = budget.tokens(image_size, config.max_size or image_size), config.get("vit_views")
+        if views is None:
+            chosen["vit_views"] = budget.views(tokens)
+        elif not budget.fits_in_memory(tokens, views):
+            raise UserError(
+                f"--vit_views {views} needs more than --vit_cache_gb. Raise that, or give --vit_views auto."
+            )
     long_sides = np.minimum(image_size * table.sizes.max(1) / table.sizes.min(1), config.max_size or image_size)
     typical_side = max(4, round(median * float(np.median(long_sides))))
     if config.is_auto("anchor_size"):

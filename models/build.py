@@ -10,12 +10,15 @@ from ..settings.plugins import plugin_table
 from ..util.errors import UserError, suggestion
 from .detector import DEFAULT_OBJECT_SIDE, Detector
 from .elements import Box, Element, Point, Quad
+from .pretrained.model import build_with_vit
 from .wbdetr import build_wbdetr
 
 # The CNNs are imported when they are asked for, because torchvision takes a second.
 
 
 def _detr(config: Config, num_classes: int, element: Element) -> Detector:
+    if config.get("vit", "none") != "none":
+        return build_with_vit(config, num_classes, element)
     if config.of(TransformerSettings).backbone != "resnet50":
         return build_wbdetr(config, num_classes, element)
     from .baselines.detr_r50 import build_detr_r50
@@ -67,5 +70,7 @@ def _look_up(setting: str, ours: Mapping[str, Any], config: Config) -> Any:
     name, known = getattr(config, setting), {**plugin_table(config.plugin, f"{setting.upper()}S"), **ours}
     if name not in known:
         hint = suggestion(name, known) or " If it is your own, give the file that defines it as --plugin."
+        if name.endswith((".pt", ".pth", ".safetensors", ".onnx")):
+            hint = " To start from a checkpoint, give it as --weights; to score one, as --resume."
         raise UserError(f"The {setting} {name} is not one of {', '.join(known)}.{hint}")
     return known[name]

@@ -83,7 +83,7 @@ class Parts:
             return Decoder([DecoderLayer(*shape) for _ in range(depth)], width, self.queries, num_classes, element)
         box_aware = self.config.of(BoxAwareSettings)
         pyramid = Pyramid(list(widths.values()), box_aware.decoder_levels)
-        layers = [BoxLayer(pyramid.detail_width, *shape) for _ in range(depth)]
+        layers = [BoxLayer(pyramid.detail_width, box_aware.token_samples, *shape) for _ in range(depth)]
         anchor_size = box_aware.anchor_size or DEFAULT_OBJECT_SIDE
         return BoxAwareDecoder(pyramid, layers, width, self.queries, num_classes, anchor_size, element)
 

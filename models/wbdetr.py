@@ -1,6 +1,7 @@
 """WB-DETR (Liu et al., ICCV 2021), from pixels to a set of boxes. The steps are numbered as in docs/method.md."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -66,10 +67,15 @@ class WBDETR(SetDetector):
 
 def build_wbdetr(config: Config, num_classes: int, element: Element, parts: type[Parts] = Parts) -> WBDETR:
     """To change the attention, the merge or the position, give a subclass of `Parts`."""
+    return WBDETR(**assemble(config, num_classes, element, parts))
+
+
+def assemble(config: Config, num_classes: int, element: Element, parts: type[Parts]) -> dict[str, Any]:
+    """The arguments of `WBDETR`."""
     make, tokens = parts(config), config.of(TokenEncoderSettings)
     N, K = tokens.N, tokens.K
     widths, strides = grid_plan(tokens, config.of(TransformerSettings).hidden_dim)
-    return WBDETR(
+    return dict(
         tokeniser=PatchTokeniser(tokens.patch_size, tokens.patch_step, widths[0]),
         n_layers=[make.encoder(widths[n], 1, tokens.token_attention, first=n == 0) for n in range(N)],
         merges=[make.merge(widths[n], widths[n + 1], strides[n + 1] // strides[n]) for n in range(N)],

@@ -147,7 +147,7 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         return {name: getattr(self, name) for name in names if self.reads(name)}
 
     def peak_rate(self, role: str) -> float:
-        return self.get("lr_backbone", self.lr) if role == "backbone" else self.lr
+        return self.get("lr_backbone", self.get("vit_lr", self.lr)) if role == "backbone" else self.lr
 
 
 def _own(plugin: str, choice: str) -> dict[str, Sections]:

@@ -12,10 +12,13 @@ def _has_performer(config: Any) -> bool:
     return any(count and attention == "performer" for count, attention in layers)
 
 
+DINOV2 = "facebook/dinov2-small"
 N_LAYERS = Condition("--N 1 or more", lambda config: config.N > 0)
 K_LAYERS = Condition("--K 1 or more", lambda config: config.K > 0)
 GATE = Condition("--backbone lie_t2t with --N 1 or more", lambda config: config.backbone == "lie_t2t" and config.N > 0)
 PERFORMER = Condition("an encoder with Performer attention", _has_performer)
+WITH_VIT = chosen("vit", "dinov2")
+FROZEN_VIT = Condition("--vit dinov2 with --vit_lr 0", lambda config: config.vit == "dinov2" and not config.vit_lr)
 ABSOLUTE = Condition("an absolute position", lambda config: config.position_embedding not in ("local", "none"))
 
 
@@ -85,6 +88,23 @@ class TokenEncoderSettings(Section):
 
 
 @dataclass(frozen=True)
+class ViTSettings(Section):
+    """A pretrained start for WB-DETR."""
+
+    ONLY = TokenEncoderSettings.ONLY
+
+    vit: Literal["none", "dinov2"] = architecture("none", "a pretrained ViT whose tokens join LIE-T2T's")
+    vit_weights: str = setting(DINOV2, "its name on the hub, or a folder with its model.safetensors", only=WITH_VIT)
+    vit_lr: float = setting(0.0, "its peak learning rate, for a GPU; 0 freezes it", only=WITH_VIT)
+    vit_dropout: float = setting(0.0, "dropout on its tokens", high=0.99, only=WITH_VIT)
+    vit_views: int | None = setting(
+        None, "views of each image whose tokens are cached; 0 runs the ViT in every step", high=6, only=FROZEN_VIT
+    )
+    vit_cache_gb: float = setting(2.0, "limit on that cache, for each process", only=FROZEN_VIT)
+    pretrained: str = setting("", "first weights for the rest: starter, a file like it, or none", only=WITH_VIT)
+
+
+@dataclass(frozen=True)
 class ResNetEncoderSettings(Section):
     """DETR's encoder."""
 
@@ -115,6 +135,7 @@ class BoxAwareSettings(Section):
     ONLY = chosen("decoder", "box_aware")
 
     decoder_levels: int = architecture(1, "how many of the encoder's last grids propose boxes", low=1)
+    token_samples: int = architecture(3, "tokens that a query samples along each side of its box", low=2)
     anchor_size: float | None = architecture(None, "a typical object's side, in input pixels", low=1)
 
 
@@ -133,6 +154,7 @@ class SetLossSettings(Section):
 DETR_SETTINGS = (
     TransformerSettings,
     TokenEncoderSettings,
+    ViTSettings,
     ResNetEncoderSettings,
     DetrDecoderSettings,
     BoxAwareSettings,

@@ -65,7 +65,8 @@ def learned(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_sam(tmp_path_factory):
     """The folder of a random SAM with one windowed and one global layer, on images of 64 pixels."""
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"image_size": 64, "patch_size": 8}
     vision = {"hidden_size": 32, "output_channels": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 64}
     vision |= {"window_size": 3, "global_attn_indexes": [1], "num_pos_feats": 16, **sizes}

@@ -14,6 +14,7 @@ runpy.run_path(str(ROOT / "main.py"))  # Tests always run this checkout, install
 
 from wbdetr import Config, build_model  # noqa: E402
 from wbdetr.commands.dispatch import main  # noqa: E402
+from wbdetr.models.download import DownloadError, download_model  # noqa: E402
 from wbdetr.settings.resolve import read_settings  # noqa: E402
 from wbdetr.util.structures import Instances  # noqa: E402
 
@@ -29,6 +30,13 @@ def real(name):
     if not (REAL_DATA / name).exists():
         pytest.skip(f"needs the real data set {name}; set WBDETR_TEST_DATA to the folder that holds it")
     return REAL_DATA / name
+
+
+def downloaded(repository):
+    try:
+        return download_model(repository)
+    except DownloadError as error:
+        pytest.skip(f"needs a download: {error}")
 
 
 def tiny_config(**settings):

@@ -61,6 +61,9 @@ class TrainLoader(Protocol):
         An epoch may have fewer steps than `steps_per_epoch`, if it does so on every process.
         """
 
+    def largest_step(self) -> list[Batch]:
+        """A step for this process that takes as much memory as any in the run."""
+
     def close(self) -> None: ...
 
 

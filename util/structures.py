@@ -52,10 +52,19 @@ class ImageBatch(Inputs):
         sizes = [tuple(image.shape[:2]) for image in images]
         if len(set(sizes)) == 1:
             return cls(torch.stack(list(images)), torch.tensor(sizes), padded=False)
-        pixels = images[0].new_zeros(len(images), max(h for h, _ in sizes), max(w for _, w in sizes), 3)
+        pixels = images[0].new_zeros(
+            len(images), max(h for h, _ in sizes), max(w for _, w in sizes), images[0].shape[2]
+        )
         for slot, image in zip(pixels, images, strict=True):
             slot[: image.shape[0], : image.shape[1]] = image
         return cls(pixels, torch.tensor(sizes), padded=True)
+
+
+@dataclass(frozen=True)
+class ImagesWithFeatures(ImageBatch):
+    """Images whose pass through a frozen ViT is already done."""
+
+    features: Tensor  # [B, h, w, channels], on the ViT's grid
 
 
 torch.export.register_dataclass(ImageBatch, serialized_type_name="wbdetr.ImageBatch")

@@ -20,6 +20,7 @@ DETR_SIZE = 800
 DETR_SHORT_SIDES = range(480, 801, 32)
 DETR_SHORT_SIDES_BEFORE_CROP = (400, 500, 600)
 DETR_CROP_SIDES = (384, 600)
+DETR_MAX_ZOOM = DETR_SHORT_SIDES_BEFORE_CROP[-1] / DETR_CROP_SIDES[0]
 
 MAX_ZOOM = 1.5
 CALM_ZOOM = 1.2  # Training ends on whole scenes: no mosaics or stretches, and less zoom.
@@ -141,11 +142,11 @@ class MosaicAugment:
         calm, height, width = progress >= self.calm_from, self.height, self.width
         cells = [(0, 0, width, height)]
         if not calm and random.random() < self.mosaic:
-            x, y = (round(side * random.uniform(0.25, 0.75)) for side in (width, height))
+            x, y = (self.seam(side, random) for side in (width, height))
             cells = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             random.shuffle(cells)
         images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
-        placements = [self._fill(*choice, calm, random) for choice in zip(cells, images, strict=True)]
+        placements = [self.fill(*choice, calm, random) for choice in zip(cells, images, strict=True)]
         mixup = None
         if self.blend:  # To the end, or the calm part would be learned by heart.
             other = random.randrange(len(self.base.table))
@@ -153,7 +154,11 @@ class MosaicAugment:
             mixup = whole, random.uniform(0, self.blend)
         return Plan((height, width), placements, least_visible=0.25, mixup=mixup)
 
-    def _fill(self, cell: tuple[int, int, int, int], image: int, calm: bool, random: Random) -> Placement:
+    def seam(self, side: int, random: Random) -> int:
+        """Where a mosaic's cells meet along one axis."""
+        return round(side * random.uniform(0.25, 0.75))
+
+    def fill(self, cell: tuple[int, int, int, int], image: int, calm: bool, random: Random) -> Placement:
         """Along each axis, a random part of the image fills the cell, or all of it lies somewhere inside."""
         sources, places = [], []
         zoom, stretch = (CALM_ZOOM if calm else MAX_ZOOM) ** random.uniform(-1, 1), 1 if calm else self.stretch

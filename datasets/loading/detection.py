@@ -1,5 +1,6 @@
 """A detector's data, from its settings to its loaders."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,23 @@ from ..formats.checking import Dataset
 from ..formats.discover import load_dataset
 from ..keypoints import mirror_order, with_whole_points
 from ..table import AnnotationTable
-from .augment import MAX_ZOOM, Augment, DetrAugment, FlipAndJitter, Mixing, MosaicAugment, Resize, Sometimes
+from .augment import (
+    DETR_MAX_ZOOM,
+    MAX_ZOOM,
+    Augment,
+    DetrAugment,
+    FlipAndJitter,
+    Mixing,
+    MosaicAugment,
+    Resize,
+    Sometimes,
+)
+from .cache import DecodedImages
+from .features import VIEWS, AlignedMosaic, FeatureRenderer, View
 from .loaders import EvalLoader, TrainLoader
 from .render import Renderer
 
 CANVAS_STEP = 32  # A mosaic's sides are multiples of the model's stride, or of this.
-CACHE_BYTES = 1 << 30  # Small datasets are decoded once. Each worker has its own cache.
 
 
 def load_data(config: Config, keypoints: int, only: str = "") -> Dataset:
@@ -44,28 +56,52 @@ def _resize(table: AnnotationTable, config: Config) -> Resize:
     return Resize(table, config.image_size, config.max_size)
 
 
-def build_augment(table: AnnotationTable, config: Config) -> Augment:
+def cached_views(table: AnnotationTable, config: Config) -> list[View]:
+    """The views whose tokens from a frozen ViT are cached. Most runs have none."""
+    mirrors = config.get("hflip") and mirror_order(table) is not None
+    return [view for view in VIEWS if mirrors or not view.flip][: config.get("vit_views") or 0]
+
+
+def build_augment(table: AnnotationTable, config: Config, views: Sequence[View] = (), patch: int = 0) -> Augment:
+    """With cached `views`, whose tokens are `patch` pixels apart, it shows only what can be made from those."""
     base = _resize(table, config)
-    hflip = 0 if mirror_order(table) is None else config.hflip
-    flip_and_jitter = FlipAndJitter(hflip, config.jitter, config.jitter_hue, config.jitter_chance)
-    augment: Augment = DetrAugment(base, flip_and_jitter) if config.augment == "detr" else base
-    if config.augment == "mosaic":
-        mixing = Mixing(config.mosaic or 0, config.stretch, config.blend or 0, config.calm_from or 0)
+    mirrors = any(view.flip for view in views) if views else mirror_order(table) is not None
+    flip_and_jitter = FlipAndJitter(config.hflip * mirrors, config.jitter, config.jitter_hue, config.jitter_chance)
+    mixing = Mixing(config.mosaic or 0, config.stretch, config.blend or 0, config.calm_from or 0)
+    augment: Augment = base
+    if config.augment == "detr":
+        augment = DetrAugment(base, flip_and_jitter)
+    elif config.augment == "mosaic" and views:
+        augment = AlignedMosaic(base, flip_and_jitter, mixing, views, patch)
+    elif config.augment == "mosaic":
         augment = MosaicAugment(base, flip_and_jitter, mixing, config.get("out_stride", CANVAS_STEP))
     return augment if config.augment_chance == 1 else Sometimes(augment, base, config.augment_chance)
 
 
-def _cache_scales(table: AnnotationTable, config: Config) -> np.ndarray | None:
-    """The largest scale at which training shows each image, if they all fit in memory at that."""
+def _image_cache(table: AnnotationTable, config: Config) -> DecodedImages | None:
+    """Where a sample would otherwise decode several files, or a whole photo for one tile."""
+    if config.augment != "mosaic" and not config.tile:
+        return None
     base = _resize(table, config)
     fitted = np.minimum(base.image_size / table.sizes.min(1), base.max_size / table.sizes.max(1))
-    scales = np.minimum(1, fitted * MAX_ZOOM)
-    fits = 3 * (table.sizes.prod(1) * scales**2).sum() <= CACHE_BYTES
-    return scales if fits and config.augment == "mosaic" else None
+    cache = DecodedImages(table, np.minimum(1, fitted * (DETR_MAX_ZOOM if config.augment == "detr" else MAX_ZOOM)))
+    if not (cache.fits_in_memory() or (config.tile and cache.fits_on_disk())):
+        return None
+    cache.store()  # Before workers fork.
+    return cache
 
 
 def train_loader(table: AnnotationTable, config: Config, device: torch.device) -> TrainLoader:
-    return TrainLoader(Renderer(table, _cache_scales(table, config)), config, device, build_augment(table, config))
+    return TrainLoader(Renderer(table, _image_cache(table, config)), config, device, build_augment(table, config))
+
+
+def feature_loader(
+    table: AnnotationTable, config: Config, device: torch.device, dtype: torch.dtype, patch: int, channels: int
+) -> tuple[TrainLoader, FeatureRenderer]:
+    """A training loader whose batches also hold a frozen ViT's tokens, and the renderer to fill with them."""
+    views = cached_views(table, config)
+    renderer = FeatureRenderer(_resize(table, config), _image_cache(table, config), views, patch, channels, dtype)
+    return TrainLoader(renderer, config, device, build_augment(table, config, views, patch)), renderer
 
 
 def eval_loader(table: AnnotationTable, config: Config, device: torch.device) -> EvalLoader:

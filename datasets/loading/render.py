@@ -11,6 +11,7 @@ from ..images import load_pixels, resize
 from ..keypoints import mirror_order
 from ..table import AnnotationTable
 from .augment import Colour, Placement, Plan
+from .cache import DecodedImages
 from .samples import Sample, Samples
 
 FILL = (124, 116, 104)  # The colour that normalises to zero, like the world beyond an image's edge.
@@ -32,10 +33,8 @@ def recolour(pixels: Tensor, colour: Colour) -> Tensor:
 class Renderer(Samples):
     """A detector's samples: [h, w, 3] bytes, and the objects in those pixels."""
 
-    def __init__(self, table: AnnotationTable, cache_scales: np.ndarray | None = None) -> None:
-        """With `cache_scales` [images], each image is decoded once and kept at that share of its size."""
-        self.table, self.cache_scales, self.mirror_order = table, cache_scales, mirror_order(table)
-        self._cache: dict[str, Tensor] = {}
+    def __init__(self, table: AnnotationTable, cache: DecodedImages | None = None) -> None:
+        self.table, self.cache, self.mirror_order = table, cache, mirror_order(table)
         self._latest: tuple[tuple[str, float], Tensor] | None = None
 
     def __len__(self) -> int:
@@ -106,13 +105,9 @@ class Renderer(Samples):
         return resize(pixels, (int(extent[1]), int(extent[0]))), rows[keep], boxes[keep], (points + place[0])[keep]
 
     def _decode(self, image: int, scale: float) -> Tensor:
+        if self.cache is not None:
+            return self.cache[image]
         path = str(self.table.paths[image])
-        if self.cache_scales is not None:
-            if path not in self._cache:
-                scale = self.cache_scales[image]
-                width, height = (math.ceil(side * scale) for side in self.table.window(image)[1])
-                self._cache[path] = resize(load_pixels(path, scale), (height, width))
-            return self._cache[path]
         if self._latest is None or self._latest[0] != (path, scale):  # The tiles of one file come in a row.
             self._latest = (path, scale), load_pixels(path, scale)
         return self._latest[1]

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from ...util.structures import ImageBatch, TokenGrid, inside
 from ..attention import Attention
+from ..box_aware.layer import BoxReader
 from ..lie_t2t import LIET2T, Gate
 from ..positions import Sine1D
 from ..tokeniser import Normalise, PatchTokeniser, Unfold
 from ..transformer import FeedForward
 from . import kernels
+from .sampling import FastBoxReader
 from .unfold import FastUnfold, in_bands
 
 
@@ -106,4 +108,5 @@ FASTER: dict[type[nn.Module], type[nn.Module]] = {
     Gate: FastGate,
     LIET2T: FastLIET2T,
     Sine1D: FastSine1D,
+    BoxReader: FastBoxReader,
 }

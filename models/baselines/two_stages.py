@@ -16,6 +16,9 @@ class TwoStages:
     def steps(self, epoch: int, first: int, progress_at: Callable[[int], float]) -> Generator[list[Batch], None, None]:
         return (self.first if progress_at(0) < self.share else self.second).steps(epoch, first, progress_at)
 
+    def largest_step(self) -> list[Batch]:
+        return self.second.largest_step()
+
     def close(self) -> None:
         self.first.close()
         self.second.close()

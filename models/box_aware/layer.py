@@ -11,8 +11,8 @@ from ..init import xavier
 from ..predictions import ABSENT
 from ..transformer import FeedForward
 
-TOKEN_SAMPLES, PIXEL_SAMPLES = 3, 10  # along each side of a box
-PIXEL_SPAN = 1.5  # box sizes, so that the edges and some of their surroundings are in view
+PIXEL_SAMPLES = 10  # along each side of a box
+TOKEN_SPAN, PIXEL_SPAN = 1.2, 1.5  # box sizes, so that the edges and some of their surroundings are in view
 MEAN_COLOUR_KEPT = 0.2  # Edges are faint beside a patch's mean colour, and would be learned late.
 RELATIONS = 3
 PREFERENCE_GAIN = 16  # Lets small parameters, moving at the usual rate, dominate a softmax.
@@ -28,10 +28,14 @@ class BoxPatch(nn.Module):
         steps = torch.linspace(-span / 2, span / 2, side)
         self.register_buffer("offsets", torch.cartesian_prod(steps, steps), persistent=False)
 
+    def places(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
+        """[B, Q, samples, 2]: each sample's x and y, in cells from the centre of the grid's first."""
+        pixels = boxes[:, :, None, :2] + self.offsets * (boxes[:, :, None, 2:] + grid.stride)
+        return (pixels - grid.origin) / grid.stride
+
     def forward(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
         """[B, Q, channels, samples], from a grid in fp32 that is zero on its padding."""
-        places = boxes[:, :, None, :2] + self.offsets * (boxes[:, :, None, 2:] + grid.stride)
-        x, y = ((places - grid.origin) / grid.stride + 0.5).unbind(-1)
+        x, y = (self.places(boxes, grid) + 0.5).unbind(-1)
         fractions = torch.stack([x / grid.tokens.shape[2], y / grid.tokens.shape[1]], dim=-1)
         return F.grid_sample(grid.tokens.permute(0, 3, 1, 2), 2 * fractions - 1, align_corners=False).transpose(1, 2)
 
@@ -39,19 +43,24 @@ class BoxPatch(nn.Module):
 class BoxReader(nn.Module):
     """What a query sees of the image, in place of cross-attention: the tokens under its box, and the pixels."""
 
-    def __init__(self, width: int, token_width: int) -> None:
+    def __init__(self, width: int, token_width: int, token_samples: int) -> None:
         super().__init__()
-        self.cut_tokens, self.cut_pixels = BoxPatch(TOKEN_SAMPLES, 1.0), BoxPatch(PIXEL_SAMPLES, PIXEL_SPAN)
-        self.from_tokens = xavier(nn.Linear(token_width * TOKEN_SAMPLES**2, width))
+        # Three samples lie on the edges and the centre. More reach past the edges, to see if the object goes on.
+        self.cut_tokens = BoxPatch(token_samples, 1.0 if token_samples <= 3 else TOKEN_SPAN)
+        self.cut_pixels = BoxPatch(PIXEL_SAMPLES, PIXEL_SPAN)
+        self.from_tokens = xavier(nn.Linear(token_width * token_samples**2, width))
         self.from_pixels = nn.Sequential(
             xavier(nn.Linear(3 * PIXEL_SAMPLES**2, width)), nn.GELU(), xavier(nn.Linear(width, width))
         )
+
+    def read_tokens(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
+        return self.from_tokens(self.cut_tokens(boxes, grid).flatten(2))
 
     def forward(self, boxes: Tensor, tokens: TokenGrid, pixels: TokenGrid) -> Tensor:
         """[B, Q, D]."""
         patches = self.cut_pixels(boxes, pixels)
         patches = patches - (1 - MEAN_COLOUR_KEPT) * patches.mean(-1, keepdim=True)
-        return self.from_tokens(self.cut_tokens(boxes, tokens).flatten(2)) + self.from_pixels(2 * patches.flatten(2))
+        return self.read_tokens(boxes, tokens) + self.from_pixels(2 * patches.flatten(2))
 
 
 def overlaps(boxes: Tensor, scores: Tensor) -> Tensor:
@@ -91,10 +100,17 @@ class BoxLayer(nn.Module):
     """Queries read what lies in their boxes, attend to each other, then pass an FFN."""
 
     def __init__(
-        self, token_width: int, width: int, heads: int, ffn_width: int, dropout: float, pre_norm: bool
+        self,
+        token_width: int,
+        token_samples: int,
+        width: int,
+        heads: int,
+        ffn_width: int,
+        dropout: float,
+        pre_norm: bool,
     ) -> None:
         super().__init__()
-        self.read = BoxReader(width, token_width)
+        self.read = BoxReader(width, token_width, token_samples)
         self.attention = OverlapAttention(width, heads, dropout)
         self.ffn = FeedForward(width, ffn_width, dropout)
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)

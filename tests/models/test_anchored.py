@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from helpers import (
+from helpers import downloaded, (
     RETINANET,
     TINY,
     WHEATLO,
@@ -75,12 +75,7 @@ def test_retinanets_loss_is_torchvisions():
 def test_retinanet_starts_from_imagenet_with_its_batch_norm_left_alone(shapes):
     from safetensors.torch import load_file
 
-    from wbdetr.models.baselines.hub import download
-
-    try:
-        published = load_file(download("timm/resnet18.a1_in1k", "model.safetensors"))
-    except api.UserError as error:
-        pytest.skip(str(error))
+    published = load_file(downloaded("timm/resnet18.a1_in1k") / "model.safetensors")
     assert wbdetr(cfg="retinanet_small", data=shapes, image_size=64, epochs=1, output_dir="run") == 0
     trained = saved("run")["model"]
     for name, moves in {

@@ -1,0 +1,78 @@
+"""For a model with a ViT: the input size and the cached views that a run's time and memory allow.
+
+The costs are about those of one CPU core. They are constants, so that a command means the same on every CPU.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .loading.features import VIEWS
+from .table import AnnotationTable
+
+PATCH, BYTES_A_TOKEN = 16, 1152
+VIT_SECONDS_A_TOKEN, TOKENS_THAT_DOUBLE_IT = 1.6e-4, 2300  # Attention costs the square of the tokens.
+STEP_SECONDS_AN_IMAGE, STEP_SECONDS_A_TOKEN = 0.008, 6e-5
+GPU_SPEEDUP = 20
+# The most of a run that filling the cache may take, for each number of views. One view has no mirror image.
+FILL_SHARE_BY_VIEWS = {6: 0.2, 4: 0.25, 2: 0.35, 1: 0.5}
+MEDIAN_OBJECT_PIXELS = 48
+LONG_SIDE_RANGE = (256, 640)
+MOST_ENLARGEMENT = 1.5
+LEAST_PASSES = 15  # A smaller input is better than fewer passes over the data.
+
+
+@dataclass(frozen=True)
+class Budget:
+    table: AnnotationTable
+    epochs: float  # Either may be infinite.
+    minutes: float
+    cache_gb: float  # 0 where the ViT runs in every step.
+    on_gpu: bool
+
+    def tokens(self, short_side: int, long_side: int) -> np.ndarray:
+        """[images], at these limits on the input's size."""
+        sizes = self.table.sizes
+        scales = np.minimum(short_side / sizes.min(1), long_side / sizes.max(1))
+        return np.ceil(sizes * scales[:, None] / PATCH).prod(1)
+
+    def _vit_seconds(self, tokens: np.ndarray) -> float:
+        return float((VIT_SECONDS_A_TOKEN * tokens * (1 + tokens / TOKENS_THAT_DOUBLE_IT)).sum())
+
+    def _fill_seconds(self, tokens: np.ndarray, views: int) -> float:
+        return sum(self._vit_seconds(tokens * view.zoom**2) for view in VIEWS[:views])
+
+    def _epoch_seconds(self, tokens: np.ndarray, views: int) -> float:
+        rest = float((STEP_SECONDS_AN_IMAGE + STEP_SECONDS_A_TOKEN * tokens).sum())
+        return (rest + (0 if views else self._vit_seconds(tokens))) / (GPU_SPEEDUP if self.on_gpu else 1)
+
+    def fits_in_memory(self, tokens: np.ndarray, views: int) -> bool:
+        return BYTES_A_TOKEN * tokens.sum() * sum(view.zoom**2 for view in VIEWS[:views]) <= 1e9 * self.cache_gb
+
+    def views(self, tokens: np.ndarray) -> int:
+        """As many as pay for themselves. A GPU runs the ViT on the augmented images instead."""
+        for views, share in () if self.on_gpu else FILL_SHARE_BY_VIEWS.items():
+            fill = self._fill_seconds(tokens, views)
+            whole = min(60 * self.minutes, fill + self.epochs * self._epoch_seconds(tokens, views))
+            if (
+                fill <= share * whole or (views == 1 and self.epochs > 1 and fill <= share * 60 * self.minutes)
+            ) and self.fits_in_memory(tokens, views):
+                return views
+        return 0
+
+    def passes(self, tokens: np.ndarray) -> float:
+        """Over the data, that the time allows."""
+        views = self.views(tokens)
+        return (60 * self.minutes - self._fill_seconds(tokens, views)) / self._epoch_seconds(tokens, views)
+
+    def long_side(self, median_object: float) -> int:
+        """The largest that helps and that the time allows. `median_object` is a share of its image's long side."""
+        least, most = LONG_SIDE_RANGE
+        native = MOST_ENLARGEMENT * float(np.median(self.table.sizes.max(1)))
+        wanted = 32 * math.ceil(min(max(MEDIAN_OBJECT_PIXELS / median_object, least), native, most) / 32)
+        for side in range(wanted, least, -32):
+            tokens = self.tokens(side, side)
+            if self.passes(tokens) >= LEAST_PASSES and (self.views(tokens) or self.on_gpu or not self.cache_gb):
+                return side
+        return min(wanted, least)

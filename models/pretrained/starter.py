@@ -1,0 +1,49 @@
+"""Starter weights: all but the ViT, trained by us on COCO photos. docs/pretrained.md is their model card."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ...settings.data import Data
+from ...settings.schema import names_in
+from ...util.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from ...util.errors import UserError
+from ..detector import Detector
+
+STARTER = Path(__file__).with_name("accurate.safetensors")
+VIT_STATISTICS = ("vit.mean", "vit.std")
+
+
+def _is_ours(name: str) -> bool:
+    return not name.startswith("vit.") or name in VIT_STATISTICS
+
+
+def save_starter(checkpoint: Checkpoint, path: Path) -> None:
+    """In fp16, without the ViT's own weights, and with no word of where the data lay."""
+    weights = {name: tensor.half() for name, tensor in checkpoint.model.items() if _is_ours(name)}
+    settings = {
+        name: value for name, value in checkpoint.config.items() if name not in {*names_in(Data), "vit_weights"}
+    }
+    save_checkpoint(Checkpoint(weights, settings, checkpoint.classes, metrics=checkpoint.metrics), path)
+
+
+def open_starter(source: str) -> Checkpoint:
+    return load_checkpoint(STARTER if source == "starter" else Path(source).expanduser())
+
+
+def load_starter(model: Detector, starter: Checkpoint, known: Sequence[int], element: str) -> None:
+    """`known[label]` is that class's label in the starter, or -1. The model keeps its own ViT."""
+    weights = model.state_dict()
+    for name, ours in weights.items():
+        if not _is_ours(name) or (name.startswith("decoder.box_head") and element != starter.config["element"]):
+            continue
+        theirs = starter.model.get(name, torch.empty(0)).float()
+        if name.startswith(model.class_head[0]) and len(theirs):
+            # A new class begins as the mean of the old ones, which already tells objects from background.
+            theirs = torch.cat([theirs, theirs.mean(0, keepdim=True)])[list(known)]
+        if theirs.shape != ours.shape:
+            raise UserError(
+                f"The starter weights are for another architecture ({name} differs). Add --pretrained none."
+            )
+        ours.copy_(theirs)
