@@ -85,7 +85,7 @@ def task_settings(schema: type[C], settings: Mapping[str, Any]) -> tuple[C, Resu
 @contextmanager
 def launched(config: RunConfig) -> Iterator[tuple[torch.device, torch.dtype]]:
     """Gives this process's device and precision, and seeds it. The caller's random state is as it was afterwards."""
-    device = pick_device(config.device)
+    device = pick_device(config.device, config.trains_grid_sample())
     with (
         torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         distributed.process_group(device, config.dist_url, config.world_size),

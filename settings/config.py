@@ -149,6 +149,9 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
     def peak_rate(self, role: str) -> float:
         return self.get("lr_backbone", self.get("vit_lr", self.lr)) if role == "backbone" else self.lr
 
+    def trains_grid_sample(self) -> bool:
+        return not self.eval and (self.get("decoder") == "box_aware" or bool(self.plugin))
+
 
 def _own(plugin: str, choice: str) -> dict[str, Sections]:
     """The sections that the plugin declares for its models, or for its elements."""

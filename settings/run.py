@@ -43,8 +43,10 @@ class Launch(Section):
     output_dir: str = setting("", "where to save; by default a new folder under runs/")
     resume: str = setting("", "checkpoint to continue or evaluate; auto continues the run in output_dir, if any")
     start_epoch: int = setting(0, "epoch of the schedule at which a new run starts")
-    device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first of them that is present")
-    num_workers: int | None = setting(None, "loader processes; auto is none on a CPU and up to 8 on a GPU")
+    device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first of them that can run the model")
+    num_workers: int | None = setting(
+        None, "loader processes; auto is none on a CPU, and up to 8 of the job's CPUs on a GPU"
+    )
     profile: bool = setting(False, "print where a step's time goes, and write trace.json")
     tensorboard: bool = setting(False, "also log to TensorBoard, in the run's folder")
     world_size: int | None = setting(None, "number of processes; the launcher sets it", low=1)
@@ -73,6 +75,10 @@ class RunConfig(Launch, Recipe):
 
     def peak_rate(self, role: str) -> float:
         return self.lr
+
+    def trains_grid_sample(self) -> bool:
+        """Whether gradients pass through `grid_sample`, which not every device allows."""
+        return False
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in settings_of(type(self))}

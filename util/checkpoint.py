@@ -1,11 +1,12 @@
 """The checkpoint format: tensors and plain values only, so that opening one can never run code."""
 
+import argparse
 import io
 import json
 import warnings
 import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors.torch
@@ -23,6 +24,14 @@ UNVALIDATED_THRESHOLD = 0.7
 LAST, BEST = "checkpoint.pth", "best.pth"
 
 
+class ForeignCheckpoint(UserError):
+    """A file that opens, but that another program wrote."""
+
+    def __init__(self, path: Path, contents: Any) -> None:
+        super().__init__(f"{path} is not a WB-DETR checkpoint.")
+        self.contents = contents
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     model: dict[str, Tensor]
@@ -32,6 +41,7 @@ class Checkpoint:
     metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
     training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
     kind: str = DETECTOR
+    split: dict[str, list[str]] | None = None  # Which images the automatic split put where. Formats 1 and 2 lack it.
 
     @property
     def threshold(self) -> float:
@@ -74,7 +84,7 @@ def load_checkpoint(path: Path, kind: str = DETECTOR) -> Checkpoint:
             "(files that hold more than tensors and plain values are never opened)."
         ) from None
     if not isinstance(contents, dict) or contents.pop("format", None) != FORMAT:
-        raise UserError(f"{path} is not a WB-DETR checkpoint. For DETR's own weights, use facebook/detr-resnet-50.")
+        raise ForeignCheckpoint(path, contents)
     if (version := contents.pop("format_version")) > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}. Upgrade wbdetr.")
     if version == 1:  # It knew one kind of model.
@@ -85,10 +95,13 @@ def load_checkpoint(path: Path, kind: str = DETECTOR) -> Checkpoint:
 
 
 def _read_torch(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
-        if archive.testzip():  # torch.load would take damaged weights without a word.
-            raise zipfile.BadZipFile
-    with warnings.catch_warnings(action="ignore"):
+    """Tensors and plain values, in the zip or the legacy layout. DETR's checkpoints also hold their flags."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load would take damaged weights without a word.
+                raise zipfile.BadZipFile
+    inert: list[Any] = [argparse.Namespace, (PurePosixPath, "pathlib.PosixPath")]
+    with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(inert):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

@@ -14,10 +14,10 @@ from ..util.structures import Category
 def build_evaluator(
     table: AnnotationTable, classes: Sequence[Category], config: Config, threshold: float | None = None
 ) -> SetEvaluator:
-    """Points and quadrilaterals are counted from `threshold` up; by default, from the score that gives the best F1."""
+    """Precision and recall count detections from `threshold` up; by default, from the score of the best F1."""
     scored_as = build_element(config).scored_as
     if scored_as == "point":
         return PointEvaluator(table, classes, config.tile, threshold, config.get("match_distance"))
     if scored_as == "quad":
         return QuadEvaluator(table, classes, config.tile, threshold)
-    return BoxEvaluator(table, classes, config.get("max_dets"), config.tile)
+    return BoxEvaluator(table, classes, config.get("max_dets"), config.tile, threshold)
