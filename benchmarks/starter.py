@@ -18,7 +18,7 @@ from wbdetr.models.pretrained.starter import STARTER, save_starter
 from wbdetr.models.weights import open_checkpoint
 
 RECIPE = """
-    --cfg accurate --pretrained none --image_size 256 --num_queries 80 --vit_views 2 --vit_cache_gb 5
+    --cfg accurate --pretrained none --image_size 256 --num_queries 64 --vit_views 2 --vit_cache_gb 5
     --batch_size 16 --effective_batch 16 --lr 3e-3 --warmup_steps 100 --mosaic 0.6 --calm_from 0.85 --resume auto
 """
 

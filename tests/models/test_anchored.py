@@ -7,10 +7,11 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from helpers import downloaded, (
+from helpers import (
     RETINANET,
     TINY,
     WHEATLO,
+    downloaded,
     finish,
     launcher,
     log_of,
