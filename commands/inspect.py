@@ -18,7 +18,7 @@ def run(argv: Sequence[str]) -> int:
         read_settings(args.cfg, plugin=getattr(args, "plugin", "")), typed_settings(args) | {"coco_path": args.data}
     )
 
-    from ..datasets.loading.detection import load_data
+    from ..datasets.splits import load_data
     from ..models.build import build_element
     from ..util.files import new_folder, replacing
     from ..workflows.inspect import describe, sample_sheet

@@ -1,5 +1,6 @@
 """Overlaps of boxes and polygons, and pairing detections with objects. Places are in pixels, in numpy."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,19 @@ def to_xywh(boxes: np.ndarray) -> np.ndarray:
 
 def areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+
+
+def box_corners(boxes: np.ndarray) -> np.ndarray:
+    """[..., 4, 2], clockwise from the top left, for xyxy boxes [..., 4]."""
+    return boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
+
+
+def rotated_corners(xyxy: Sequence[float], degrees: float, pivot: Sequence[float] = ()) -> Polygon:
+    """A box's corners after a clockwise turn about its centre, or about `pivot`."""
+    corners = box_corners(np.array(xyxy, dtype=float))
+    centre = np.array(pivot) if pivot else corners.mean(0)
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return ((corners - centre) @ [[cos, sin], [-sin, cos]] + centre).round(6).tolist()
 
 
 def iou_table(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -2,58 +2,113 @@
 
 import math
 import struct
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from torch import Tensor
 
-from ..util.errors import UserError
+from ..util.errors import UserError, import_extra
 from ..util.structures import Size
+from .depth import deep_values
+from .depth import to_bytes as to_bytes
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif", ".ppm", ".pgm"}
-SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif"}
+SUFFIXES |= {".ppm", ".pgm", ".pnm", ".jp2", ".j2k", ".jpf", ".jpx", *HEIC_SUFFIXES}
+MOST_PIXELS = 250_000_000
+TURNS = {  # What makes a picture upright, by its EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap height and width.
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)  # What decoders raise.
+
+if Image.MAX_IMAGE_PIXELS:  # Pillow has one limit for the whole process, and it is below a phone's largest photos.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+warnings.filterwarnings("ignore", "(?i).*(corrupt exif|metadata warning)", module="PIL")
 
 
 @contextmanager
-def opened(path: Path | str) -> Iterator[Image.Image]:
-    """Opens an image without decoding it yet. Whatever goes wrong inside names the file."""
+def opened(path: Path | str, page: int = 0, file: IO[bytes] | None = None) -> Iterator[Image.Image]:
+    """Opens an image, or the `file` that is open on it, without decoding. Whatever goes wrong inside names the file."""
     try:
-        with Image.open(path) as image:
-            if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
+        if str(path).lower().endswith(HEIC_SUFFIXES):
+            _register_heic(path)
+        with Image.open(file or path) as image:
+            if page:
+                image.seek(page)
+            if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UserError(f"{path} has over {Image.MAX_IMAGE_PIXELS:,} pixels, Pillow's limit. Cut it up.") from None
+        raise UserError(f"{path} has over {MOST_PIXELS:,} pixels, the most that can be read. Cut it up.") from None
     except UnidentifiedImageError:
         raise UserError(f"{path} is not an image that Pillow can read.") from None
-    except (OSError, ValueError, SyntaxError, struct.error) as error:
+    except DAMAGE as error:
         raise UserError(f"Cannot read the image {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _register_heic(path: Path | str) -> None:
+    try:
+        _heic_plugin()
+    except UserError as error:
+        raise UserError(f"Cannot read the image {path}. {error}") from None
+
+
+@cache
+def _heic_plugin() -> None:
+    import_extra("pillow_heif", "heic").register_heif_opener()
+
+
+def page_numbers(path: Path | str) -> list[int]:
+    """A TIFF's pages, without its thumbnails and masks. Any other image has page 0 alone."""
+    if not str(path).lower().endswith((".tif", ".tiff")):
+        return [0]
+    with opened(path) as image:
+        kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]
+    return [number for number, kind in enumerate(kinds) if not kind & 0b101] or [0]
 
 
 def orientation(image: Image.Image) -> int:
     """The EXIF orientation, from the header alone: a PNG's own `getexif` would decode the pixels."""
-    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    try:
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except DAMAGE:  # Viewers show such a photo as it is stored.
+        return 1
+    return int(value) if value in TURNS else 1
+
+
+def _pending_orientation(image: Image.Image) -> int:
+    return 1 if image.format == "TIFF" else orientation(image)  # Pillow turns a TIFF by itself.
 
 
 def upright_size(image: Image.Image) -> Size:
-    # Pillow turns a TIFF by itself.
-    sideways = image.format != "TIFF" and orientation(image) in SIDEWAYS
-    return (image.width, image.height) if sideways else (image.height, image.width)
+    return (image.width, image.height) if _pending_orientation(image) in SIDEWAYS else (image.height, image.width)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """Applies the EXIF rotation, scales deep grey to bytes, and lays transparency over white."""
-    if orientation(image) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else max(255, values.max())
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    """Brings deep values to bytes, applies the EXIF rotation, and lays transparency over white."""
+    turn = TURNS.get(_pending_orientation(image))
+    if (values := deep_values(image)) is not None:
+        image = Image.fromarray(to_bytes(values))
+    image.load()
+    if turn is not None:
+        image = image.transpose(turn)
+        # The copy inherits the metadata, and would be turned a second time.
+        image.info = {key: value for key, value in image.info.items() if key in ("transparency", "icc_profile")}
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -66,8 +121,8 @@ def to_pixels(image: Image.Image, scale: float = 1.0) -> Tensor:
     return torch.from_numpy(np.array(upright_rgb(image)))
 
 
-def load_pixels(path: Path | str, scale: float = 1.0) -> Tensor:
-    with opened(path) as image:
+def load_pixels(path: Path | str, scale: float = 1.0, page: int = 0) -> Tensor:
+    with opened(path, page) as image:
         return to_pixels(image, scale)
 
 

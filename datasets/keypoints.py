@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from ..util.console import warn
 from ..util.errors import UserError
 from .formats.draft import OBJECT_FIELDS, Draft
+from .geometry import box_corners
 from .table import AnnotationTable
 
 BARE_POINT_SIDE = 0.05  # A point that comes without a box gets one of this share of its image's long side.
@@ -16,8 +17,13 @@ MIRROR_TOLERANCE = 0.35  # of an object's radius
 
 
 def read_points(draft: Draft, count: int) -> np.ndarray:
-    """[objects, count, 2] in the draft's order, NaN where a point is not labelled."""
-    points = np.full((len(draft.objects) // OBJECT_FIELDS, count, 2), np.nan)
+    """[objects, count, 2] in the draft's order and units, NaN where a point is not labelled."""
+    rows = np.frombuffer(draft.objects).reshape(-1, OBJECT_FIELDS)
+    points = np.full((len(rows), count, 2), np.nan)
+    if count == 4 and draft.has_rotated_boxes:
+        points = box_corners(rows[:, 2:6])
+    if count == 4 and draft.corners:
+        points[list(draft.corners)] = list(draft.corners.values())
     for row, values in draft.keypoints.items():
         if not (isinstance(values, list) and len(values) == 3 * count and all(map(_is_number, values))):
             path = draft.paths[int(draft.objects[row * OBJECT_FIELDS])]
@@ -49,7 +55,9 @@ def with_whole_points(table: AnnotationTable, source: str) -> AnnotationTable:
     count, centres = points.shape[1], (table.boxes[:, None, :2] + table.boxes[:, None, 2:]) / 2
     if count > 1 and (lacking & ~table.crowd).any():
         if lacking.all():
-            raise UserError(f"No object in {source} has all of its {count} points. Give them as COCO keypoints.")
+            raise UserError(
+                f"No object in {source} has all of its {count} points. Give them as keypoints or rotated boxes."
+            )
         warn(f"{(lacking & ~table.crowd).sum():,} of the objects lack a point, and are neither trained on nor scored.")
         table = replace(table, crowd=table.crowd | lacking)
     return replace(table, points=np.where(lacking[:, None, None], centres, points))

@@ -1,6 +1,6 @@
 """The annotation table: one split of a dataset, whatever format it came in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from ..util.structures import Category, Size
 
 ImageId = int | str
 IMAGE_COLUMNS = ("paths", "ids", "sizes", "windows")
-OBJECT_COLUMNS = ("boxes", "labels", "crowd", "areas", "points", "numbers", "outlines")
+OBJECT_COLUMNS = ("boxes", "labels", "crowd", "areas", "points", "numbers", "outlines", "extras")
+HASH_FACTORS = np.random.default_rng(0).integers(1 << 62, size=5) | 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class AnnotationTable:
     points: np.ndarray | None = None  # [objects, P, 2], x and y in upright pixels; NaN where they are not labelled
     numbers: np.ndarray | None = None  # [objects], the text printed on each, where the source gives that
     outlines: np.ndarray | None = None  # [objects], COCO's segmentations as Python objects, only if they were asked for
+    extras: np.ndarray | None = None  # [objects], a record of the source's fields that were asked for by name
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -63,8 +65,30 @@ class AnnotationTable:
         """[images], the objects in each, crowds left out."""
         return np.bincount(self.owners()[~self.crowd], minlength=len(self))
 
+    def box_hashes(self) -> np.ndarray:
+        """[objects], equal for objects that have the same label and box, to a hundredth of a pixel."""
+        return np.column_stack([self.labels, (100 * self.boxes).round()]).astype(np.int64) @ HASH_FACTORS
+
+    def label_hashes(self) -> np.ndarray:
+        """[images], equal for images that have the same labels and boxes in any order, and 0 for those with none."""
+        hashes = self.box_hashes()
+        return np.diff(np.concatenate([[0], np.cumsum(hashes ^ (hashes >> 29))])[self.offsets])
+
     def columns(self, names: Sequence[str], rows: np.ndarray) -> dict[str, Any]:
         return {name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None}
+
+    def extra(self, name: str) -> np.ndarray:
+        """[objects], a field that was asked for, as Python objects. None where an object lacks it."""
+        assert self.extras is not None, f"open the dataset with extras=({name!r},)"
+        return self.extras[name]
+
+    def with_extra(self, name: str, values: Iterable[object]) -> "AnnotationTable":
+        names = () if self.extras is None else self.extras.dtype.names or ()
+        columns = {each: self.extra(each) for each in names} | {name: np.fromiter(values, object)}
+        extras = np.empty(len(self.labels), [(each, object) for each in columns])
+        for each, column in columns.items():
+            extras[each] = column
+        return replace(self, extras=extras)
 
     def keep_objects(self, keep: np.ndarray) -> "AnnotationTable":
         offsets = np.concatenate([[0], np.cumsum(keep)])[self.offsets]
@@ -82,6 +106,12 @@ class AnnotationTable:
     def keep_images(self, keep: np.ndarray) -> "AnnotationTable":
         return self.take(np.flatnonzero(keep))
 
+    def joined(self, other: "AnnotationTable") -> "AnnotationTable":
+        """Our images and then the other's. Both tables must have the same classes and columns."""
+        names = [name for name in IMAGE_COLUMNS + OBJECT_COLUMNS if getattr(self, name) is not None]
+        columns: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        return replace(self, offsets=np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]), **columns)
+
     def mixed_with(self, other: "AnnotationTable", share: float) -> "AnnotationTable":
         """Every image of both tables, the scarcer repeated so that `share` are the other's. The classes are ours."""
         total = max(len(self) / (1 - share), len(other) / share)
@@ -89,17 +119,15 @@ class AnnotationTable:
             table.take(np.arange(round(total * part)) % len(table))
             for table, part in ((self, 1 - share), (other.relabelled(self.classes), share))
         )
-        names = [name for name in IMAGE_COLUMNS + OBJECT_COLUMNS if getattr(ours, name) is not None]
-        pairs = {name: (getattr(ours, name), getattr(theirs, name)) for name in names}
-        joined = {name: np.concatenate(pair) for name, pair in pairs.items() if pair[1] is not None}
-        offsets = np.concatenate([ours.offsets, ours.offsets[-1] + theirs.offsets[1:]])
-        return replace(ours, offsets=offsets, **dict.fromkeys(names) | joined)  # type: ignore[arg-type]
+        return ours.joined(theirs)
 
     def labels_in(self, classes: Sequence[Category]) -> np.ndarray:
         """For each of our classes, its index in `classes` by name, or -1. Ids only settle ties between equal names."""
 
         def find(ours: Category) -> int:
             same = [index for index, theirs in enumerate(classes) if theirs.name.casefold() == ours.name.casefold()]
+            # DETR's own files have ids and no names.
+            same = same or [index for index, theirs in enumerate(classes) if theirs == (ours.id, f"class {ours.id}")]
             # Among equal names the last wins, because Roboflow puts an unused super-category first.
             return max(same, key=lambda i: (classes[i] == ours, classes[i].name == ours.name, i), default=-1)
 

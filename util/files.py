@@ -1,10 +1,12 @@
 """Reads the user's files with errors that name them, and writes ours so that a crash leaves the old one whole."""
 
+import csv
+import io
 import itertools
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +14,9 @@ from typing import IO, Any
 import yaml
 
 from .errors import UserError
+
+UNFINISHED = "UNFINISHED.txt"
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def read_text(path: Path | str) -> str:
@@ -27,8 +32,10 @@ def read_text(path: Path | str) -> str:
 def read_json(path: Path, **options: Any) -> Any:
     try:
         return json.loads(read_text(path), **options)
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON, and may be cut short: {error}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be read.") from None
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -48,6 +55,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
         values = yaml.load(read_text(path), _TextLoader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be read.") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     return values
@@ -71,6 +80,20 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             partial.unlink()
 
 
+@contextmanager
+def completing(folder: Path) -> Iterator[None]:
+    """Marks a folder as unfinished until the block has succeeded, so that even a killed job leaves it plainly so."""
+    marker = folder / UNFINISHED
+    outermost = not marker.exists()
+    write_text(marker, "This folder is still being written, or its job was stopped. Some of its files are missing.\n")
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot finish {folder}: {error.strerror or error}.") from None
+    if outermost:
+        marker.unlink()
+
+
 def new_folder(kind: str) -> Path:
     """Makes a folder under runs/ that no other process has."""
     for attempt in itertools.count(1):
@@ -85,8 +108,24 @@ def new_folder(kind: str) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        # A file name that is not UTF-8 becomes an escape, which JSON reads back as the same name.
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
     write_text(path, json.dumps(value, ensure_ascii=False, indent=indent) + "\n")
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """CSV in which text stays text: what a spreadsheet would run as a formula gets an apostrophe before it."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
+
+    csv.writer(text := io.StringIO()).writerows(map(inert, row) for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = csv_text(rows)
+    write_text(path, text if text.isascii() else "\ufeff" + text)  # Without the mark, Excel garbles accents.

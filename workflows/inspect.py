@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 from PIL import Image
 
-from ..datasets.formats.checking import Dataset
+from ..datasets.dataset import Dataset
 from ..datasets.loading.augment import Plan, Resize
 from ..datasets.loading.detection import build_augment
 from ..datasets.loading.render import Renderer
@@ -66,7 +66,7 @@ def sample_sheet(dataset: Dataset, config: Config) -> Image.Image | None:
         try:
             pairs.append([_picture(renderer, table, plan) for plan in (plain(image), augment(image, random, 0.0))])
         except UserError as error:
-            dataset.unreadable.setdefault("train", []).append(str(error))
+            dataset.unreadable[str(table.paths[image])] = str(error)
     columns = min(COLUMNS, len(pairs))
     rows = [pairs[start : start + columns] for start in range(0, len(pairs) - columns + 1, columns or 1)]
     return sheet((pair[kind] for row in rows for kind in (0, 1) for pair in row), columns) if pairs else None

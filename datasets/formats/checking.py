@@ -1,125 +1,182 @@
-"""From a reader's draft to checked tables. Sizes, clipping and splitting are settled here, once for every format."""
+"""From a reader's draft to checked tables. Sizes, boxes and leaks are settled here, once for every format."""
 
-import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ...util.console import Progress
 from ...util.errors import UserError, some
-from ...util.structures import Category
-from ..images import opened, upright_size
+from ..copies import copies, first_of_kind, stem_of
+from ..dataset import SPLITS
+from ..dataset import Dataset as Dataset
+from ..headers import Headers, read_headers
+from ..holdout import held_out as held_out
 from ..keypoints import boxes_for_bare_points, read_points
 from ..table import AnnotationTable
-from .draft import OBJECT_FIELDS, UNSPLIT, Draft
+from .draft import OBJECT_FIELDS, Draft
 
-SPLITS = ("train", "val", "test")
-VAL_SHARE = 0.2
 ROUNDING_PIXELS = 0.51  # Overshooting an edge by less than this is the exporter's rounding, and not worth a word.
-
-
-@dataclass(frozen=True)
-class Dataset:
-    description: str  # Its format and place.
-    classes: list[Category]
-    splits: dict[str, AnnotationTable]
-    notes: list[str]
-    warnings: list[str]
-    errors: dict[str, list[str]]  # By split: why it cannot be used.
-    unreadable: dict[str, list[str]]  # By split: images that training skips, and that evaluation cannot do without.
-    model_labelled: bool
-    has_own_ids: bool  # If not, images go by their file names.
-
-    def problems(self) -> list[str]:
-        """All that stands in the way of using every image."""
-        by_split = (*self.errors.values(), *self.unreadable.values())
-        return list(dict.fromkeys(problem for problems in by_split for problem in problems))
-
-    def split(self, name: str, every_image: bool = True) -> AnnotationTable:
-        """The named split, if it is fit for use."""
-        if problems := self.errors.get(name, []) + (self.unreadable.get(name, [])[:5] if every_image else []):
-            raise UserError("\n".join(problems))
-        if name not in self.splits:
-            raise UserError(f"{self.description} has no {name} images. Its splits: {', '.join(self.splits) or 'none'}.")
-        return self.splits[name]
+MOST_FRACTION = 2  # No box in fractions reaches further, and no box in pixels ends so soon.
+LEFT_OUT = "-"
 
 
 def check(draft: Draft, description: str, keypoints: int = 0) -> Dataset:
-    sizes, unreadable = _measure(draft)
+    _refuse_wrong_numbers(draft)
+    headers = read_headers(draft.paths)
+    sizes = np.where(headers.sizes > 0, headers.sizes, draft.sizes().clip(min=1))
     table, warnings = tabulate(draft, sizes, keypoints)
-    splits, notes = _assign_splits(draft)
-    stated = draft.sizes()
-    disagrees = (stated > 0).all(1) & (stated != sizes).any(1)
+    if (repeated := _repeated_objects(table)).any():
+        warnings.append(_summary("Dropped", table, repeated, "which repeat another"))
+        table = table.keep_objects(~repeated)
+    marks = dict(zip(draft.paths, headers.marks.tolist(), strict=True))
+    splits = _without_leaks(draft, table, marks, warnings)
+    wrong_size = _wrong_sizes(draft, headers)
 
-    tables, errors, unreadable_in = {}, defaultdict(list), defaultdict(list)
+    tables, errors = {}, defaultdict(list)
+    for split, missing in draft.missing.items():
+        errors[split or "train"].append(
+            f"{len(missing):,} of the images in {description} cannot be found: {some(missing)}. "
+            "If they lie elsewhere, give their folder as --images."
+        )
     for name in SPLITS:
-        inside = splits == name
-        if inside.any():
+        if (inside := splits == name).any():
             tables[name] = _with_ids(table.keep_images(inside), [draft.ids[i] for i in np.flatnonzero(inside)])
-        # An image that is missing from an unsplit source could have fallen on either side.
-        if missing := draft.missing.get(name, []) + (draft.missing.get(UNSPLIT, []) if name != "test" else []):
-            errors[name].append(
-                f"{len(missing):,} of the images in {description} cannot be found: {some(missing)}. "
-                "If they lie elsewhere, give their folder as --images."
-            )
-        if len(wrong := np.flatnonzero(inside & disagrees)):
+        if len(wrong := np.flatnonzero(inside & wrong_size)):
             errors[name].append(_size_message(draft, sizes, wrong))
-    for image, problem in unreadable.items():
-        unreadable_in[str(splits[image])].append(problem)
-    warnings = draft.warnings + warnings
-    marks = draft.model_labelled, None not in draft.ids
-    return Dataset(description, draft.classes, tables, notes, warnings, errors, unreadable_in, *marks)
+    return Dataset(
+        description,
+        draft.classes,
+        tables,
+        marks,
+        draft.warnings + warnings,
+        dict(errors),
+        headers.unreadable,
+        draft.unlabelled,
+        draft.model_labelled,
+        has_own_ids=None not in draft.ids,
+    )
 
 
-def _measure(draft: Draft) -> tuple[np.ndarray, dict[int, str]]:
-    """Each image's upright size [images, 2] from its header, and why some could not be opened."""
-    sizes, unreadable = draft.sizes().clip(min=1), {}
-    with Progress("Checking images") as progress:
-        for image, path in enumerate(draft.paths):
-            try:
-                with opened(path) as picture:
-                    sizes[image] = upright_size(picture)
-            except UserError as error:
-                unreadable[image] = str(error)
-            progress.show(image / len(sizes))
-    return sizes, unreadable
+def _rows(draft: Draft) -> tuple[np.ndarray, np.ndarray]:
+    """The objects [n, OBJECT_FIELDS], and the image that each is in."""
+    rows = np.frombuffer(draft.objects).reshape(-1, OBJECT_FIELDS)
+    return rows, rows[:, 0].astype(np.int64)
+
+
+def _refuse_wrong_numbers(draft: Draft) -> None:
+    rows, owners = _rows(draft)
+    boxes = rows[:, 2:6]
+
+    def refuse(images: np.ndarray, cause: str) -> None:
+        if len(images):
+            raise UserError(f"{draft.sources[images[0]]}: {cause.format(os.path.basename(draft.paths[images[0]]))}.")
+
+    refuse(owners[~np.isfinite(rows).all(1)], "a box in {} has a number that is not finite")
+    if not draft.relative:
+        tiny = np.abs(boxes).max(1) <= MOST_FRACTION
+        only_tiny = np.setdiff1d(owners[tiny][(boxes[tiny] % 1).any(1)], owners[~tiny]) if tiny.any() else owners[:0]
+        refuse(only_tiny, "the boxes of {} look like fractions of the image, and this format wants pixels")
 
 
 def tabulate(draft: Draft, sizes: np.ndarray, keypoints: int = 0) -> tuple[AnnotationTable, list[str]]:
     """All splits as one table, with boxes clipped to their images and empty ones dropped."""
-    rows = np.frombuffer(draft.objects).reshape(-1, OBJECT_FIELDS)
-    order = np.argsort(rows[:, 0], kind="stable")
-    rows, points = rows[order], read_points(draft, keypoints)[order] if keypoints else None
-    owners, labels = rows[:, 0].astype(np.int64), rows[:, 1].astype(np.int64)
+    rows, owners = _rows(draft)
+    order = np.argsort(owners, kind="stable")
+    rows, owners = rows[order], owners[order]
     limits = np.tile(sizes[owners, ::-1], 2)
-    written = rows[:, 2:6] * limits if draft.relative else rows[:, 2:6]
+    units = limits if draft.relative else np.ones((1, 4))
+    written = rows[:, 2:6] * units
+    points = read_points(draft, keypoints)[order] * units[:, None, :2] if keypoints else None
     backwards = (written[:, 2:] < written[:, :2]).any(1)
-    written = np.sort(written.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    written = np.hstack([np.minimum(written[:, :2], written[:, 2:]), np.maximum(written[:, :2], written[:, 2:])])
     boxes = written.clip(0, limits)
     if points is not None and keypoints == 1:
         written = boxes = boxes_for_bare_points(boxes, points[:, 0], limits)
     extents = boxes[:, 2:] - boxes[:, :2]
-    keep = (extents > 0).all(1) & np.isfinite(written).all(1)
+    keep = (extents > 0).all(1)
     clipped = keep & (np.abs(written - boxes) > ROUNDING_PIXELS).any(1)
 
-    def summary(verb: str, which: np.ndarray, why: str) -> list[str]:
-        files = [os.path.basename(draft.paths[image]) for image in np.unique(owners[which])]
-        return [f"{verb} {which.sum():,} of the boxes, {why}, in {some(files)}."] if files else []
+    table = AnnotationTable(
+        draft.classes,
+        paths=np.array(draft.paths),
+        ids=np.arange(1, len(sizes) + 1),
+        sizes=sizes,
+        offsets=np.searchsorted(owners, np.arange(len(sizes) + 1)),
+        boxes=boxes,
+        labels=rows[:, 1].astype(np.int64),
+        crowd=rows[:, 6] > 0,
+        areas=np.where(rows[:, 7] > 0, rows[:, 7], extents.prod(1)),
+        points=points,
+    )
+    for name, values in draft.extras.items():
+        table = table.with_extra(name, map(values.get, order.tolist()))
+    repairs = (
+        ("Clipped", clipped, "which reach outside"),
+        ("Dropped", ~keep, "which have no area"),
+        ("Turned round", keep & backwards, "which were drawn backwards"),
+    )
+    summary = " ".join(_summary(verb, table, which, why) for verb, which, why in repairs if which.any())
+    return table.keep_objects(keep), [summary] if summary else []
 
-    parts = summary("Clipped", clipped, "which reach outside") + summary("Dropped", ~keep, "which have no area")
-    parts += summary("Turned round", keep & backwards, "which were drawn backwards")
-    offsets = np.searchsorted(owners, np.arange(len(sizes) + 1))
-    areas = np.where(rows[:, 7] > 0, rows[:, 7], extents.prod(1))
-    paths, numbers = np.array(draft.paths), np.arange(1, len(sizes) + 1)
-    table = AnnotationTable(draft.classes, paths, numbers, sizes, offsets, boxes, labels, rows[:, 6] > 0, areas)
-    printed = np.array([draft.numbers.get(row, "") for row in order.tolist()]) if draft.numbers else None
-    outlines = np.fromiter(map(draft.outlines.get, order.tolist()), object) if draft.outlines else None
-    return replace(table, points=points, numbers=printed, outlines=outlines).keep_objects(keep), [
-        " ".join(parts)
-    ] if parts else []
+
+def _summary(verb: str, table: AnnotationTable, which: np.ndarray, why: str) -> str:
+    files = list(map(os.path.basename, table.paths[np.unique(table.owners()[which])].tolist()))
+    return f"{verb} {which.sum():,} of the boxes, {why}, in {some(files)}."
+
+
+def _repeated_objects(table: AnnotationTable) -> np.ndarray:
+    """[objects], true for all but the first of those in one image that agree in everything."""
+    _, groups, counts = np.unique(table.box_hashes() + table.owners(), return_inverse=True, return_counts=True)
+    rows = np.flatnonzero(counts[groups] > 1)
+    details = [column[rows].tolist() for column in (groups, table.crowd, table.areas.round(2))]
+    details += [map(repr, column[rows].tolist()) for column in (table.points, table.extras) if column is not None]
+    repeated = np.zeros(len(groups), dtype=bool)
+    repeated[rows] = first_of_kind(zip(*details, strict=True)) != np.arange(len(rows))
+    return repeated
+
+
+def _without_leaks(draft: Draft, table: AnnotationTable, marks: dict[str, int], warnings: list[str]) -> np.ndarray:
+    """[images], each one's split, or LEFT_OUT for a second mention and for a training image that is also scored."""
+    splits = np.array([split or "train" for split in draft.splits], dtype="U5")
+    labels, first = table.label_hashes(), first_of_kind(draft.paths)
+    labelled = np.isin(splits, np.unique(splits[labels != 0]))  # A test split may come without its answers.
+    if len(clashes := np.flatnonzero((labels != labels[first]) & labelled & labelled[first])):
+        sources = " and ".join(dict.fromkeys(draft.sources[image] for image in (first[clashes[0]], clashes[0])))
+        raise UserError(
+            f"{draft.paths[clashes[0]]} has two different sets of boxes, in {sources}. If two images had this name, "
+            "one has overwritten the other: export them again under names of their own."
+        )
+
+    def leave_out(which: np.ndarray, why: str) -> None:
+        if names := list(map(os.path.basename, table.paths[which].tolist())):
+            warnings.append(f"Left out {len(names):,} of the {why}: {some(names)}.")
+            splits[which] = LEFT_OUT
+
+    mentions = first_of_kind(zip(draft.paths, splits.tolist(), strict=True))
+    leave_out(mentions != np.arange(len(splits)), "entries, which list an image a second time")
+    if (train := splits == "train").any() and not train.all():
+        photos = copies(table, marks, across=train)
+        for name in ("val", "test"):
+            if np.isin(photos[train], photos[splits == name]).all():  # As with `val: images/train`: it says nothing.
+                leave_out(
+                    (splits == name) & np.isin(photos, photos[train]), f"{name} images, which repeat all of train"
+                )
+        scored = photos[(splits == "val") | (splits == "test")]
+        leave_out(train & np.isin(photos, scored), "training images, which are also in val or test")
+    return splits
+
+
+def _wrong_sizes(draft: Draft, headers: Headers) -> np.ndarray:
+    """[images], true where the stated size is not the upright one, so that the boxes cannot be trusted."""
+    stated, sizes = draft.sizes(), headers.sizes
+    wrong = (stated > 0).all(1) & (sizes > 0).all(1) & (stated != sizes).any(1)
+    as_stored = wrong & headers.sideways & (stated == sizes[:, ::-1]).all(1)
+    # Boxes that fit the upright pictures, and not the stored ones, were drawn upright whatever size is stated.
+    rows, owners = _rows(draft)
+    ends, images = rows[as_stored[owners], 4:6] - ROUNDING_PIXELS, owners[as_stored[owners]]
+    drawn_upright = (ends <= sizes[images, ::-1]).all() and (ends > sizes[images]).any()
+    return wrong & ~as_stored if draft.states_stored_sizes or drawn_upright else wrong
 
 
 def _with_ids(table: AnnotationTable, ids: list[int | str | None]) -> AnnotationTable:
@@ -129,29 +186,11 @@ def _with_ids(table: AnnotationTable, ids: list[int | str | None]) -> Annotation
         if len(set(own.tolist())) == len(own):
             return replace(table, ids=own)
     paths = table.paths.tolist()
-    names = [os.path.splitext(os.path.basename(path))[0] for path in paths]
+    names = list(map(stem_of, paths))
     if len(set(names)) < len(names):
         common = len(os.path.commonpath(paths)) + 1
         names = [path[common:] for path in paths]
-    return replace(table, ids=np.array(names)) if len(set(names)) == len(names) else table
-
-
-def _assign_splits(draft: Draft) -> tuple[np.ndarray, list[str]]:
-    """Keeps the source's splits. Without a val split, holds out a share of the training images, chosen by name."""
-    splits = np.array([split or "train" for split in draft.splits], dtype="U5")
-    train = np.flatnonzero(splits == "train")
-    if "val" in splits or "val" in draft.missing or len(train) < 2:
-        return splits, []
-    chosen = train[held_out([draft.paths[image] for image in train])]
-    splits[chosen] = "val"
-    return splits, [f"The data has no val split, so {len(chosen):,} of {len(train):,} images are held out, by name."]
-
-
-def held_out(paths: Sequence[str], share: float = VAL_SHARE) -> np.ndarray:
-    """True for a share of the files, at least one. Their names decide, so the choice is the same on every machine."""
-    lots = [hashlib.sha256(os.fsencode(os.path.splitext(os.path.basename(path))[0])).digest() for path in paths]
-    order = sorted(range(len(paths)), key=lots.__getitem__)
-    return np.isin(np.arange(len(paths)), order[: max(1, round(share * len(paths)))])
+    return replace(table, ids=np.array(names))
 
 
 def _size_message(draft: Draft, sizes: np.ndarray, wrong: np.ndarray) -> str:

@@ -1,6 +1,7 @@
 """COCO JSON: the 2017 layout, and the exports of Roboflow, CVAT and Label Studio."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,10 @@ def _looks_like_coco(path: str) -> bool:
     return any(all(key in head for key in keys) for keys in TELLING_KEYS)
 
 
-def read(files: list[str], listing: Listing, outlines: bool = False) -> Draft:
-    draft = Draft()
+def read(files: list[str], listing: Listing, extras: Sequence[str] = ()) -> Draft:
+    draft = Draft(extras={name: {} for name in extras})
     for path in sorted(files, key=lambda path: split_in(listing.relative(path)) != "train"):  # Its class ids win.
-        coco = read_json(Path(path), object_hook=partial(_with_box, keep_outline=outlines))
+        coco = read_json(Path(path), object_hook=partial(_with_box, keep_outline="segmentation" in extras))
         try:
             _add_file(draft, coco, path, split_in(listing.relative(path)), listing)
         except KeyError as error:
@@ -86,12 +87,10 @@ def _add_file(draft: Draft, coco: dict[str, Any], path: str, split: str, listing
         if (image := images[image_id]) is not None:
             crowd, area = bool(int(row.get("iscrowd") or 0)), float(row.get("area") or 0)
             added = draft.add_object(image, labels[category_id], (x, y, x + width, y + height), crowd, area)
-            if "segmentation" in row:
-                draft.outlines[added] = row["segmentation"]
             if keypoints:
                 draft.keypoints[added] = keypoints
-            if number := row.get("number") or _attribute(row, "number"):
-                draft.numbers[added] = str(number)
+            for name, values in draft.extras.items():
+                values[added] = row.get(name) or _attribute(row, name)
 
 
 def _attribute(row: dict[str, Any], name: str) -> Any:

@@ -1,26 +1,37 @@
 """Recognises a dataset's format from its files, and opens it."""
 
 import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
 
 from ...util import distributed
 from ...util.console import say, warn
 from ...util.errors import UserError, some
+from ...util.files import UNFINISHED
+from ..dataset import Dataset
+from ..holdout import with_val
 from . import coco, voc, wheat, yolo
-from .checking import Dataset, check
+from .checking import check
 from .listing import SPLIT_WORDS, Listing, split_in
 
 # Each has `find(listing)`, which gives the files of every dataset that it recognises, and `read(files, listing)`.
 FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "Global Wheat": wheat}
 LABEL_FOLDERS = ("annotations", "labels")
+SECONDS_BETWEEN_WORDS = 10.0
+T = TypeVar("T")
 
 
-def open_dataset(
-    data: str | Path, images: str | Path = "", only: str = "", keypoints: int = 0, outlines: bool = False
+def read_dataset(
+    data: str | Path, images: str | Path = "", only: str = "", keypoints: int = 0, extras: Sequence[str] = ()
 ) -> Dataset:
-    """Opens a folder or an annotation file. Splits other than `only`, if that is given, may be left unread.
+    """Opens a folder or an annotation file, with the splits that it states. All but `only` may be left unread.
 
-    With `keypoints`, each object also has that many points. With `outlines`, COCO's segmentations are kept.
+    With `keypoints`, each object also has that many points. `extras` names fields of COCO's annotations to keep.
     """
     path = Path(os.path.abspath(Path(data).expanduser()))
     image_root = Path(os.path.abspath(Path(images).expanduser())) if images else None
@@ -29,18 +40,67 @@ def open_dataset(
     if image_root and not image_root.is_dir():
         raise UserError(f"--images {images} is not a folder.")
     listing = Listing(_dataset_root(path), image_root)
+    _refuse_unfinished(Path(listing.root))
     name, files = _choose(path, listing, data)
     if name == "COCO" and only in ("val", "test"):  # COCO's training file alone takes longer than a small evaluation.
         files = [file for file in files if split_in(listing.relative(file)) == only] or files
-    draft = coco.read(files, listing, outlines) if name == "COCO" else FORMATS[name].read(files, listing)
+    draft = coco.read(files, listing, extras) if name == "COCO" else FORMATS[name].read(files, listing)
+    draft.extras = {name: {} for name in extras} | draft.extras
     return check(draft, f"{data} ({name})", keypoints)
 
 
-def load_dataset(data: str, images: str = "", only: str = "", keypoints: int = 0) -> Dataset:
-    """Opens and announces a dataset for a run. One process reads the files, and the others get its arrays."""
-    dataset = distributed.from_main(open_dataset(data, images, only, keypoints) if distributed.is_main() else None)
-    assert dataset is not None
-    return announce(dataset)
+def open_dataset(
+    data: str | Path,
+    images: str | Path = "",
+    only: str = "",
+    keypoints: int = 0,
+    extras: Sequence[str] = (),
+    outlines: bool = False,
+) -> Dataset:
+    """As `read_dataset`, with a val split held out if the data has none."""
+    dataset = with_val(
+        read_dataset(
+            data,
+            images,
+            only,
+            keypoints,
+            extras or ("segmentation" if outlines else "number",) * (outlines or keypoints == 4),
+        )
+    )
+    for name, table in dataset.splits.items():
+        if outlines:
+            dataset.splits[name] = replace(table, outlines=table.extra("segmentation"))
+        elif keypoints == 4 and not extras and any(table.extra("number")):
+            dataset.splits[name] = replace(table, numbers=np.array([str(n or "") for n in table.extra("number")]))
+    return dataset
+
+
+def load_dataset(
+    data: str, images: str = "", only: str = "", keypoints: int = 0, extras: Sequence[str] = ()
+) -> Dataset:
+    """Opens and announces a dataset for a run."""
+    return on_main(lambda: announce(open_dataset(data, images, only, keypoints, extras)))
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """One process does the work, and all get its result. It sends word meanwhile, so that no other times out."""
+    if not distributed.is_main():
+        while (result := distributed.from_main(None)) is None:
+            pass
+        return result
+    done = threading.Event()
+
+    def send_word() -> None:
+        while not done.wait(SECONDS_BETWEEN_WORDS):
+            distributed.from_main(None)
+
+    (messenger := threading.Thread(target=send_word, daemon=True)).start()
+    try:
+        finished = work()
+    finally:
+        done.set()
+        messenger.join()
+    return distributed.from_main(finished)
 
 
 def announce(dataset: Dataset) -> Dataset:
@@ -53,6 +113,14 @@ def announce(dataset: Dataset) -> Dataset:
     for warning in dataset.warnings:
         warn(warning)
     return dataset
+
+
+def _refuse_unfinished(root: Path) -> None:
+    for folder in (root, root.parent):
+        if (folder / UNFINISHED).is_file():
+            raise UserError(
+                f"{folder} was never finished, as its {UNFINISHED} says. Delete the folder and write it again."
+            )
 
 
 def _dataset_root(path: Path) -> Path:

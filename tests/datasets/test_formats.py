@@ -327,14 +327,12 @@ def test_every_mode_gives_what_a_person_sees(name, image, colour):
     )
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_large_photos_are_decoded_small_and_huge_ones_refused(monkeypatch):
     Image.new("RGB", (1600, 1200)).save("large.jpg")
     assert load_pixels("large.jpg", scale=0.2).shape == (300, 400, 3)
-    for limit in (1_000_000, 1000):
-        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
-        with pytest.raises(UserError, match=r"large\.jpg has over"):
-            load_pixels("large.jpg")
+    monkeypatch.setattr("wbdetr.datasets.images.MOST_PIXELS", 1000)
+    with pytest.raises(UserError, match=r"large\.jpg has over"):
+        load_pixels("large.jpg")
 
 
 def test_inspect_counts_draws_and_lists_every_problem(tmp_path, capsys):
