@@ -12,7 +12,7 @@ demo: .venv/.core
 	$(BIN)/wbdetr predict --weights $(DEMO)/run/best.pth --output_dir $(DEMO)/pictures $(DEMO)/data/val2017/0000*.jpg
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # mypy finds the package through a link, because the checkout's folder may have any name.
 lint: .venv/.dev

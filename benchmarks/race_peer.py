@@ -1,4 +1,4 @@
-"""The peer's side of the race: YOLO11n from scratch on one thread. `race.py` starts it in the peer's own environment.
+"""The peer's side of the race: a YOLO on one thread. `race.py` starts it in the peer's own environment.
 
 Writes `curve.json` into the output folder: a list of {"minutes", "detections"}, the last being the final weights.
 """
@@ -12,7 +12,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-IMAGE_SIZE = 256
 SNAPSHOTS = 5
 
 
@@ -42,10 +41,10 @@ def write_yolo_dataset(coco_root: Path, folder: Path) -> Path:
     return folder / "data.yaml"
 
 
-def detect(model: Any, images: Path, category_ids: list[int]) -> list[dict[str, Any]]:
+def detect(model: Any, images: Path, category_ids: list[int], size: int) -> list[dict[str, Any]]:
     """COCO results for every image in the folder, with the thresholds of the peer's own validation."""
     rows = []
-    for result in model.predict(str(images), imgsz=IMAGE_SIZE, conf=0.001, device="cpu", stream=True, verbose=False):
+    for result in model.predict(str(images), imgsz=size, conf=0.001, device="cpu", stream=True, verbose=False):
         for x1, y1, x2, y2, score, label in result.boxes.data.tolist():
             found = {"category_id": category_ids[int(label)], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             rows.append({"image_id": int(Path(result.path).stem), **found})
@@ -55,6 +54,8 @@ def detect(model: Any, images: Path, category_ids: list[int]) -> list[dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--weights", required=True)
+    parser.add_argument("--image_size", type=int, required=True)
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--output_dir", type=Path, required=True)
     args = parser.parse_args()
@@ -76,13 +77,13 @@ def main() -> None:
             snapshots.append((minutes, out / f"snapshot{len(snapshots)}.pt"))
             torch.save({"model": copy.deepcopy(trainer.ema.ema), "train_args": vars(trainer.args)}, snapshots[-1][1])
 
-    model = YOLO("yolo11n.yaml")
+    model = YOLO(args.weights)
     model.add_callback("on_train_start", lambda _: torch.set_num_threads(1))
     model.add_callback("on_train_epoch_end", keep_snapshot)
     model.train(
         data=str(write_yolo_dataset(args.data, out / "data")),
         time=args.minutes / 60,
-        imgsz=IMAGE_SIZE,
+        imgsz=args.image_size,
         batch=8,
         nbs=8,
         optimizer="AdamW",
@@ -93,7 +94,7 @@ def main() -> None:
         val=False,
         amp=False,
         plots=False,
-        pretrained=False,
+        pretrained=not args.weights.endswith(".yaml"),
         device="cpu",
         workers=0,
         project=str(out),
@@ -102,7 +103,10 @@ def main() -> None:
     points = [point for point in snapshots if point[0] < 0.95 * args.minutes] + [(args.minutes, model.trainer.last)]
     categories = json.loads((args.data / "annotations/instances_val2017.json").read_bytes())["categories"]
     ids = [category["id"] for category in categories]
-    curve = [{"minutes": at, "detections": detect(YOLO(path), out / "data/images/val", ids)} for at, path in points]
+    curve = [
+        {"minutes": at, "detections": detect(YOLO(path), out / "data/images/val", ids, args.image_size)}
+        for at, path in points
+    ]
     (out / "curve.json").write_text(json.dumps(curve))
 
 

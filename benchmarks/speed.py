@@ -132,9 +132,9 @@ def loading(_: Path, args: argparse.Namespace) -> None:
         finish = v2.Compose(
             [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.45] * 3, [0.22] * 3)]
         )
-        looks = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)])])
+        flip_and_jitter = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)])])
         for path in table.paths:
-            image = looks(Image.open(path).convert("RGB"))
+            image = flip_and_jitter(Image.open(path).convert("RGB"))
             if random.random() < 0.5:
                 image = v2.Resize(random.choice([400, 500, 600]))(image)
                 image = v2.RandomCrop([random.randint(384, min(600, side)) for side in image.size[::-1]])(image)

@@ -9,6 +9,24 @@ from wbdetr.datasets.shapes import generate_shapes
 
 SPARSE_IDS = {1: 90, 2: 3, 3: 17}
 AWKWARD_NAMES = {1: "<script>", 2: "dañado", 3: "$5 to $9"}
+# Any other skip would let a broken product pass.
+REASONS_TO_SKIP = ("needs a download", "needs a CUDA GPU", "needs two GPUs", "needs the real data set")
+
+
+def fail_an_unexplained_skip(report):
+    if report.skipped and not any(reason in str(report.longrepr) for reason in REASONS_TO_SKIP):
+        report.outcome, report.longrepr = "failed", f"A test may skip only if it {REASONS_TO_SKIP}: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_an_unexplained_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_an_unexplained_skip((yield))
 
 
 @pytest.fixture(autouse=True)

@@ -143,7 +143,8 @@ def test_quads_are_learned_predicted_and_written_as_keypoints(quads):
 
 
 def test_points_are_exported_to_onnx(quads):
-    runtime = pytest.importorskip("onnxruntime")
+    import onnxruntime as runtime
+
     assert wbdetr(cfg=TINY, data=quads, element="quad", N=0, K=0, dec_layers=1, epochs=1, output_dir="run") == 0
     assert wbdetr("export", weights="run", output="quads.onnx") == 0
     assert runtime.InferenceSession("quads.onnx").get_outputs()[-1].name == "points"
