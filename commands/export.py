@@ -1,28 +1,28 @@
-"""Write a model as one ONNX file, checked in onnxruntime, or its weights alone as safetensors."""
+"""Write a model as one checked ONNX file or torch.export program, or its weights alone as safetensors."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..util.errors import UserError
 from .flags import Parser, typed_settings
 
 
 def run(argv: Sequence[str]) -> int:
     parser = Parser("export", __doc__)
     parser.add_weights()
-    parser.add_argument("--output", type=Path, required=True, help="a name that ends in .onnx or .safetensors")
+    parser.add_argument("--output", required=True, help="a name that ends in .onnx, .pt2 or .safetensors")
+    parser.add_argument(
+        "--size", type=int, nargs="+", metavar="N", help="fix the input to one image of N x N, or HEIGHT WIDTH, pixels"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     args = parser.read(argv)
-    output = args.output.expanduser()
-    if output.exists():
-        raise UserError(f"{output} exists already. Remove it, or choose another --output.")
 
-    from ..inference.export.onnx import CHECKED_SHAPES, TOLERANCE, export
-    from ..models.weights import open_checkpoint
+    from ..inference.export.graph import TOLERANCE
+    from ..inference.export.opening import open_weights
+    from ..inference.export.writing import export
     from ..settings.resolve import combine
 
-    checkpoint = open_checkpoint(args.checkpoint)
-    export(checkpoint, combine({}, typed_settings(args), checkpoint), output)
+    checkpoint = open_weights(args.checkpoint)
+    output = export(checkpoint, combine({}, typed_settings(args), checkpoint), args.output, args.size, args.overwrite)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
-    if output.suffix == ".onnx":
-        print(f"onnxruntime agrees with PyTorch within {TOLERANCE} at {len(CHECKED_SHAPES)} other shapes.")
+    if output.suffix != ".safetensors":
+        print(f"It agrees with the checkpoint within {TOLERANCE} on test images.")
     return 0

@@ -1,1 +1,1 @@
-"""Writing a model for other runtimes."""
+"""Writing a model for other runtimes, and running such a file as a model."""

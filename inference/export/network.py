@@ -1,0 +1,120 @@
+"""An exported file as the network behind a predictor, and under `--eval`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...datasets.loading.augment import Placement, Plan
+from ...datasets.loading.render import FILL, Renderer
+from ...datasets.table import AnnotationTable
+from ...models.class_scores import QualityScores
+from ...models.set_detector import to_instances
+from ...settings.config import Config
+from ...util.console import Progress
+from ...util.device import pick_dtype
+from ...util.errors import UserError
+from ...util.structures import Instances, Size
+from ..network import Network
+from .description import LOGITS, Exported
+from .runtimes import Session, installed_runtime, onnxruntime_session, openvino_session
+
+
+class ExportedNetwork(Network):
+    def __init__(self, exported: Exported, config: Config) -> None:
+        super().__init__(config)
+        self.exported, self._label_of = exported, {each.id: label for label, each in enumerate(exported.classes)}
+        self.runtime = config.get("runtime", "auto") if exported.is_onnx else "PyTorch"
+        if self.runtime == "auto":
+            self.runtime = installed_runtime()
+        self._refuse_what_cannot_change()
+        self._session = self._start() if exported.is_onnx else exported.graph
+
+    def input_size(self, size: Size) -> Size:
+        """A fixed size is filled as far as the image's own proportions allow."""
+        if (frame := self.exported.size) is None:
+            return super().input_size(size)
+        scale = min(frame[0] / size[0], frame[1] / size[1])
+        return max(1, round(scale * size[0])), max(1, round(scale * size[1]))
+
+    def batch_size(self, input_size: Size) -> int:
+        return 1  # A batch gains nothing on a CPU.
+
+    def detect(self, images: Sequence[Tensor], original_sizes: Sequence[Size]) -> list[Instances]:
+        return [self._run(image, size)[0].best_classes() for image, size in zip(images, original_sizes, strict=True)]
+
+    def detect_for_scoring(self, table: AnnotationTable) -> dict[Any, Instances]:
+        """Every image's objects by its id, with the runner-up classes that a checkpoint's AP counts too."""
+        renderer, predictions = Renderer(table), {}
+        with Progress("Evaluating") as progress:
+            for image in range(len(table)):
+                original = table.size(image)
+                size = self.input_size(original)
+                sample = renderer.sample(Plan(size, [Placement(image, (0, 0, *original[::-1]), (0, 0, *size[::-1]))]))
+                predictions[sample.id] = _with_runners_up(*self._run(sample.inputs, original))
+                progress.show((image + 1) / len(table))
+        return predictions
+
+    def _run(self, image: Tensor, original: Size) -> tuple[Instances, np.ndarray | None]:
+        """One image's objects, and their logits if the graph has them."""
+        pixels, size = image.numpy(), (image.shape[0], image.shape[1])
+        frame = self.exported.size or size
+        if frame != size:
+            pixels = np.full((*frame, 3), FILL, dtype=np.uint8)
+            pixels[: size[0], : size[1]] = image.numpy()
+        outputs = self._session(np.ascontiguousarray(pixels[None]))
+        stretch = np.float32([frame[1] / size[1], frame[0] / size[0]])  # From fractions of the frame to the image's.
+        boxes = np.minimum(outputs["boxes"] * np.tile(stretch, 2), 1)
+        labels = np.array([[self._label_of[number] for number in outputs["labels"][0].tolist()]])
+        points = [outputs["points"] * stretch] if "points" in outputs else []
+        on_image = (outputs["boxes"][..., :2] * stretch < 1).all(-1) | (frame == size)
+        columns = [torch.from_numpy(each) for each in (boxes, outputs["scores"] * on_image, labels, *points)]
+        repeated = _repeats([boxes, *points]) if self.exported.format_version == 1 else None
+        (found,) = to_instances(columns, [original], repeated)
+        return found, outputs[LOGITS][0, columns[1][0].numpy() > 0] if LOGITS in outputs else None
+
+    def _start(self) -> Session:
+        model = type(self.exported.graph)()
+        model.CopyFrom(self.exported.graph)
+        model.graph.output.extend(each for each in model.graph.value_info if each.name == LOGITS)
+        try:
+            if self.runtime == "onnxruntime":
+                return onnxruntime_session(model.SerializeToString())
+            names = [output.name for output in model.graph.output]
+            return openvino_session(model.SerializeToString(), names, pick_dtype(self.config.precision, self.device))
+        except UserError:
+            raise
+        except Exception as error:  # Neither has a base class for its errors.
+            raise UserError(f"{self.runtime} cannot run {self.exported.path}: {str(error).strip()[:300]}") from None
+
+    def _refuse_what_cannot_change(self) -> None:
+        config, (path, size) = self.config, (self.exported.path, self.exported.size)
+        if config.device not in ("auto", "cpu"):
+            raise UserError(f"{path} runs on the CPU here. For --device {config.device}, give the checkpoint.")
+        if config.compile:
+            raise UserError(f"--compile is for a checkpoint, and {path} is an exported file.")
+        if config.precision == "bf16" and self.runtime != "openvino":
+            raise UserError(f"{self.runtime} runs {path} in fp32. --precision bf16 needs a checkpoint or OpenVINO.")
+        if size and (config.image_size, config.max_size) != (min(size), max(size)):
+            raise UserError(f"{path} was exported with --size {size[0]} {size[1]}, so its input size cannot change.")
+
+
+def _repeats(places: list[np.ndarray]) -> Tensor:
+    """[1, n], true where the places [1, n, ...] came in an earlier row: the same query under a less likely class."""
+    rows = np.hstack([each.reshape(each.shape[1], -1) for each in places])
+    repeated = torch.ones(1, len(rows), dtype=torch.bool)
+    repeated[0, np.unique(rows, axis=0, return_index=True)[1]] = False
+    return repeated
+
+
+def _with_runners_up(best: Instances, logits: np.ndarray | None) -> Instances:
+    if logits is None or best.scores is None or not len(best):
+        return best
+    scores, labels, rows = (column[0] for column in QualityScores().runners_up(torch.from_numpy(logits)[None]))
+    scores, labels = torch.cat([best.scores, scores]), torch.cat([best.labels, labels])
+    both = best[torch.cat([torch.arange(len(best)), rows])]
+    both = replace(both, scores=scores, labels=labels, runner_up=torch.arange(len(scores)) >= len(best))
+    return both[scores.argsort(descending=True, stable=True)[: int((scores > 0).sum())]]
