@@ -2,9 +2,11 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import (
     BOX_AWARE,
     RETINANET,
@@ -21,7 +23,10 @@ from helpers import (
     tiny_model,
     wbdetr,
 )
+from torch.nn.parallel import DistributedDataParallel
 
+from wbdetr import Config, accelerate, build_model
+from wbdetr.models.accelerate.cuda_graphs import use_cuda_graphs
 from wbdetr.training.optimiser import Optimiser
 from wbdetr.util.structures import ImageBatch
 
@@ -30,13 +35,21 @@ decoders = pytest.mark.parametrize("settings", [{}, BOX_AWARE | {"optimizer": "m
 GPU = torch.device("cuda")
 
 
+@pytest.fixture
+def nccl_alone():
+    """A group of one, in which DDP still runs its hooks, its buckets and NCCL's watchdog."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @decoders
 def test_the_gpu_gives_the_cpus_loss_and_gradients(settings, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     on_cpu = shaken(tiny_model(dropout=0, **settings))
     images, targets = ImageBatch.of([noise(70, 90), noise(50, 101)]), [objects(3), objects(0)]
     results = []
-    for model, batch in ((on_cpu, images), (copy.deepcopy(on_cpu).cuda(), images.to(GPU))):
+    for model, batch in ((on_cpu, images), (accelerate(copy.deepcopy(on_cpu).cuda()), images.to(GPU))):
         loss = sum(model.loss(model(batch), targets).values())
         results.append([loss, *torch.autograd.grad(loss, model.parameters())])
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2, check_device=False)
@@ -44,7 +57,7 @@ def test_the_gpu_gives_the_cpus_loss_and_gradients(settings, monkeypatch):
 
 @decoders
 def test_a_step_waits_for_the_gpu_once(settings):
-    model = tiny_model(**settings).cuda()
+    model = accelerate(tiny_model(**settings).cuda())
     optimiser = Optimiser(model, tiny_config(**settings), torch.bfloat16)
     images, targets = ImageBatch.of([noise(70, 90), noise(50, 101)]).pin_memory(), [objects(3), objects(1)]
     for mode in ("default", "warn"):  # The first step makes the optimiser's state.
@@ -68,7 +81,7 @@ def test_a_run_trains_resumes_and_predicts_in_bf16(settings, shapes):
 
 
 @decoders
-def test_replayed_graphs_accumulate_the_plain_gradients_over_several_shapes(settings, monkeypatch):
+def test_replayed_graphs_accumulate_the_plain_gradients_over_several_shapes(settings, nccl_alone, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     sizes = [((70, 90), (50, 81)), ((64, 128), (64, 128)), ((90, 70), (66, 75)), ((70, 90), (50, 81))]
     batches = [
@@ -77,13 +90,43 @@ def test_replayed_graphs_accumulate_the_plain_gradients_over_several_shapes(sett
     ]
     results = []
     for graphs in (False, True):
-        model, losses = shaken(tiny_model(dropout=0, cuda_graphs=graphs, **settings)).cuda(), []
-        for images, targets in batches:
-            losses.append(sum(model.loss(model(images), targets).values()))
-            losses[-1].backward()
+        model, losses = accelerate(shaken(tiny_model(dropout=0, **settings)).cuda()), []
+        recordings = use_cuda_graphs(model) if graphs else None
+        parallel = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        for _ in range(2):
+            model.zero_grad()
+            for number, (images, targets) in enumerate(batches, 1):
+                with parallel.no_sync() if number < len(batches) else nullcontext():
+                    losses.append(sum(model.loss(parallel(images), targets).values()))
+                    losses[-1].backward()
         results.append([*losses, *(parameter.grad for parameter in model.parameters())])
-    assert len(model.recordings._by_shape) == 2
+    assert len(recordings.kept) == 2 and recordings.passes == 8
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-2)
+
+
+def test_graphs_of_many_shapes_hold_little_more_memory_than_the_largest_alone():
+    model = accelerate(build_model(Config(), 91).cuda())
+    recordings = use_cuda_graphs(model)
+
+    def held_after(sizes):
+        for size in sizes:
+            with torch.autocast("cuda", torch.bfloat16):
+                raw = model(ImageBatch.of([noise(*size)] * 4).to(GPU))
+            raw.layers.logits.sum().backward()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    largest = held_after([(800, 1333)])
+    many = held_after([(height, width) for height in (500, 600, 700, 800) for width in (600, 800, 1000, 1200, 1333)])
+    assert len(recordings.kept) == 20 and many < 1.5 * largest
+    assert held_after([(1333, 900)]) < 1.5 * largest and len(recordings.kept) == 1
+
+
+def test_replays_draw_new_dropout_masks():
+    model, images = accelerate(tiny_model(dropout=0.5).cuda()), ImageBatch.of([noise(70, 90)]).to(GPU)
+    use_cuda_graphs(model)
+    first, second = (model(images).layers.logits for _ in range(2))
+    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(
@@ -113,5 +156,10 @@ def test_the_projects_train(tiny_sam, rings, cards):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_nccl(shapes):
-    assert "2 x cuda" in finish(start(through=launcher(2), cfg=TINY, data=shapes, device="cuda", output_dir="run"))
+@pytest.mark.parametrize("graphs", [False, True])
+def test_two_gpus_that_accumulate_train_as_one_does(shapes, graphs):
+    common = {"cfg": TINY, "data": shapes, "device": "cuda", "batch_size": 1, "dropout": 0, "lr": 1e-6}
+    assert "2 x cuda" in finish(start(through=launcher(2), cuda_graphs=graphs, output_dir="two", **common))
+    assert wbdetr(output_dir="one", **common) == 0
+    for name in ("train_loss", "train_grad_norm"):
+        assert log_of("two")[-1][name] == pytest.approx(log_of("one")[-1][name], rel=0.02)
