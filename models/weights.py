@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 
 from ..settings.config import Config
-from ..util.checkpoint import Checkpoint, load_checkpoint, locate
+from ..util.checkpoint import Checkpoint, ForeignCheckpoint, load_checkpoint, locate
 from ..util.errors import UserError
 from .accelerate import accelerate, freeze
+from .baselines.detr_pth import from_detr
 from .baselines.hub import DETR_R50, load_detr_r50
 from .build import build_model
 from .detector import Detector
@@ -15,7 +16,14 @@ from .migrate import migrated
 
 
 def open_checkpoint(source: str | Path) -> Checkpoint:
-    return load_detr_r50() if str(source) == DETR_R50 else migrated(load_checkpoint(locate(source)))
+    """One of ours in any format, a .pth file of facebookresearch/detr, or DETR-R50 by its name on the hub."""
+    if str(source) == DETR_R50:
+        return load_detr_r50()
+    path = locate(source)
+    try:
+        return migrated(load_checkpoint(path))
+    except ForeignCheckpoint as foreign:
+        return from_detr(foreign.contents, path)
 
 
 def restore_model(config: Config, checkpoint: Checkpoint) -> Detector:

@@ -1,10 +1,11 @@
 """Published weights from the Hugging Face hub: DETR-R50 as a checkpoint of ours, and ImageNet ResNets."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...settings.config import Config
 from ...settings.resolve import read_settings
@@ -55,14 +56,21 @@ def load_resnet(resnet: nn.Module, source: str, depth: str) -> None:
         raise UserError(f"--pretrained {source} does not hold a ResNet-{depth}'s weights as safetensors.") from None
 
 
-def load_detr_r50() -> Checkpoint:
-    """Its 91 classes are numbered by COCO id, the unused ids included."""
-    folder, weights = download_model(DETR_R50), {}
-    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-        for pattern, replacement in RENAMES:
+def renamed(weights: dict[str, Tensor], renames: Sequence[tuple[str, str]]) -> dict[str, Tensor]:
+    """A DETR's weights under our names. Its 1x1 convolution becomes a linear layer."""
+    ours = {}
+    for name, tensor in weights.items():
+        for pattern, replacement in renames:
             name = re.sub(pattern, replacement, name)
         if not name.endswith("num_batches_tracked"):
-            weights[name] = tensor.flatten(1) if name == "backbone.project.weight" else tensor
+            ours[name] = tensor.flatten(1) if name == "backbone.project.weight" else tensor
+    return ours
+
+
+def load_detr_r50() -> Checkpoint:
+    """Its 91 classes are numbered by COCO id, the unused ids included."""
+    folder = download_model(DETR_R50)
+    weights = renamed(safetensors.torch.load_file(folder / "model.safetensors"), RENAMES)
     names = read_json(folder / "config.json")["id2label"]
     classes = [Category(number, names[str(number)]) for number in range(len(names))]
     return Checkpoint(weights, Config(**read_settings("detr_r50")).stored(), classes)

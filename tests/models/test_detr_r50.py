@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import noise, objects, real, saved, wbdetr
+from helpers import downloaded, noise, objects, real, saved, wbdetr
 from PIL import Image
 from torchvision.ops import box_convert, box_iou
 
@@ -17,15 +17,14 @@ from wbdetr.util.structures import ImageBatch
 
 @pytest.fixture(scope="module")
 def detr():
-    try:
-        return api.load(DETR_R50, precision="fp32", device="cpu")
-    except api.UserError as error:
-        pytest.skip(str(error))
+    downloaded(DETR_R50)
+    return api.load(DETR_R50, precision="fp32", device="cpu")
 
 
 def test_logits_boxes_matching_and_loss_equal_transformers(detr):
-    transformers = pytest.importorskip("transformers")
-    theirs = transformers.DetrForObjectDetection.from_pretrained(DETR_R50, auxiliary_loss=False).eval()
+    from transformers import DetrForObjectDetection
+
+    theirs = DetrForObjectDetection.from_pretrained(downloaded(DETR_R50), auxiliary_loss=False).eval()
     blotches = [np.array(Image.fromarray(noise(8, 8, seed).numpy()).resize((352, 250))) for seed in (0, 1)]
     images = ImageBatch.of([torch.from_numpy(each) for each in blotches])
     targets = [objects(4, 250, 352, classes=91), objects(7, 250, 352, classes=91)]
