@@ -38,6 +38,8 @@ class Workers:
 
     def __init__(self, samples: Samples, count: int | None, device: torch.device) -> None:
         count = auto_workers(device) if count is None else count
+        if count and not _forks() and samples.too_large_to_copy():
+            count = 0
         self._plans: Iterable[list[Plan]] = ()
         self._closed = multiprocessing.RawValue("b", False)
         self._loader = DataLoader(
@@ -65,6 +67,11 @@ class Workers:
         del self._loader
 
 
+def _forks() -> bool:
+    """False on macOS and Windows, and from Python 3.14 on Linux."""
+    return multiprocessing.get_start_method() == "fork"
+
+
 @contextmanager
 def _without_the_users_script(loader: DataLoader[Batch]) -> Iterator[None]:
     """A worker that is not forked first runs the main script again, so one with no `__main__` guard would train again.
@@ -73,8 +80,7 @@ def _without_the_users_script(loader: DataLoader[Batch]) -> Iterator[None]:
     defines need it, and its guard.
     """
     script = sys.modules["__main__"]
-    spawns = loader.num_workers and multiprocessing.get_start_method() != "fork"
-    if spawns and type(loader.dataset).__module__ != "__main__":
+    if loader.num_workers and not _forks() and type(loader.dataset).__module__ != "__main__":
         sys.modules["__main__"] = stand_in = ModuleType("__main__")
         stand_in.__file__ = str(OUR_MAIN)
     try:

@@ -43,6 +43,10 @@ class Samples(Dataset[Batch], ABC):
     def blank(self) -> Sample:
         """Anything that the model can run on. It counts for nothing."""
 
+    def too_large_to_copy(self) -> bool:
+        """Whether they hold a large cache. A forked worker shares it, but a spawned one would need its own copy."""
+        return False
+
     def collate(self, inputs: Sequence[Any]) -> Inputs:
         return ImageBatch.of(inputs)
 
