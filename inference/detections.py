@@ -78,6 +78,11 @@ class Detections:
         return self.original.source
 
     @property
+    def page(self) -> int | None:
+        """The image's place in a file of several, from 0."""
+        return self.original.page
+
+    @property
     def frame(self) -> int | None:
         """The image's place in its video, from 0."""
         return self.original.frame
@@ -134,7 +139,7 @@ class Detections:
 
     def to_dict(self) -> dict[str, Any]:
         """The image's entry in predictions.json."""
-        entry = {"file": self.source, "frame": self.frame, "seconds": self.seconds}
+        entry = {"file": self.source, "page": self.page, "frame": self.frame, "seconds": self.seconds}
         entry |= {"width": self.size[1], "height": self.size[0]}
         return {name: value for name, value in entry.items() if value is not None} | {"detections": self.to_list()}
 

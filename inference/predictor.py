@@ -1,12 +1,12 @@
 """A trained detector, ready for images."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +17,19 @@ from ..datasets.tiles import merge_tiles, tile_windows
 from ..settings.config import Config
 from ..settings.data import SMALLEST_TILE
 from ..util.checkpoint import Checkpoint
-from ..util.errors import UserError
+from ..util.errors import UserError, suggestion
 from ..util.structures import Instances, Size
+from .ahead import ahead
+from .cameras import live_source
 from .detections import Detections
-from .network import BATCH_PIXELS, Network, TorchNetwork
+from .inputs import as_user_error, is_collection, is_video, originals
+from .network import Network, TorchNetwork
 from .sources import Original, Source, take
 from .thresholds import ClassChoice, Threshold, chosen_labels, least_scores
+from .tracking import DOUBTFUL, Tracker
 
-T = TypeVar("T")
-U = TypeVar("U")
+OnError = Callable[[UserError], None]
+LOAD_SETTINGS = ("image_size", "max_size", "device", "precision")
 MOST_IMAGES_AT_ONCE = 16
 
 
@@ -38,6 +42,10 @@ class Prepared:
     tiles: list[Tensor]  # [h, w, 3] bytes. One, unless the image is tiled.
     tile_size: Size  # In the original's pixels.
     windows: np.ndarray | None = None  # [tiles, 4], xyxy, if there are several
+
+    @property
+    def input_size(self) -> Size:
+        return self.tiles[0].shape[0], self.tiles[0].shape[1]
 
 
 class Predictor:
@@ -63,62 +71,58 @@ class Predictor:
 
     def predict(
         self,
-        images: Any,
+        images: Any = None,
         threshold: Threshold | None = None,
         tile: int | None = None,
         classes: ClassChoice | None = None,
+        track: bool = False,
+        **unknown: object,
     ) -> Any:
-        """Finds the objects in an image, or in each of a list.
+        """`Detections` for an image; a list of them for a list, a folder, a video or a file of several pages.
 
-        An array or tensor is RGB, from 0 to 255 or, as floats, from 0 to 1; with four dimensions it is a list.
-        `threshold` is one score or a dict of them by class, and defaults to the score that gave the best F1 on
-        validation. `tile` is the side of the tiles for a large image: 0 for none, True for the model's input size, and
-        by default as in training. `classes` keeps only those with these names or ids.
+        An image is a path, a PIL image, or an RGB array or tensor. `threshold` is one score or a dict of them by class,
+        and defaults to the score that gave the best F1 on validation. `tile` is the side of the tiles for a large
+        image: 0 for none, True for the model's input size, and by default as in training. `classes` keeps only those
+        with these names or ids. `track` gives each object an id that lasts from frame to frame.
         """
-        if getattr(images, "ndim", None) == 4 or (isinstance(images, Iterable) and not _is_one_image(images)):
-            return list(self.stream(images, threshold, tile, classes=classes))
-        least = self.least_scores(threshold, classes)
-        return self._detect([self.prepare(take(images), tile)], least)[0]
+        _refuse(unknown)
+        if isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3) and not track:  # Where latency counts.
+            return self._detect([self.prepare(images, tile)], self.least_scores(threshold, classes))[0]
+        for source in images if isinstance(images, list | tuple) else [images]:
+            if camera := live_source(source):
+                raise UserError(f"{camera.name} may never end, so its results make no list. Loop over stream(...).")
+        results = self._results(originals(images, live=False), threshold, tile, classes, track, on_error=None)
+        first = list(islice(results, 2))
+        is_folder = isinstance(images, str | os.PathLike) and os.path.isdir(os.path.expanduser(images))
+        if len(first) == 1 and not (is_folder or is_collection(images) or is_video(images)):
+            return first[0]
+        return [replace(found, original=found.original.lightened()) for found in chain(first, results)]
 
     __call__ = predict
 
     def stream(
         self,
-        images: Iterable[Source],
+        images: Any = None,
         threshold: Threshold | None = None,
         tile: int | None = None,
-        on_error: Callable[[UserError], None] | None = None,
+        on_error: OnError | None = None,
         classes: ClassChoice | None = None,
-    ) -> Iterator[Detections]:
-        """As `predict`, in order and with flat memory. Unreadable images go to `on_error`, if it is given."""
-        tile, least = self.tile_side(tile), self.least_scores(threshold, classes)
+        track: bool = False,
+        **unknown: object,
+    ) -> Generator[Detections, None, None]:
+        """As `predict`, one at a time and with flat memory; also for a camera's number or a stream's address.
 
-        def prepare(original: Original) -> Prepared | UserError:
-            try:
-                return self.prepare(original, tile)
-            except UserError as error:
-                return error
+        Those, and your own iterator, get each result before the next frame is read. A list, a folder or a video file is
+        read ahead and batched. An input that fails goes to `on_error`, if it is given, and the rest are done.
+        """
+        _refuse(unknown)
+        return self._results(originals(images, live=True), threshold, tile, classes, track, on_error)
 
-        waiting: list[Prepared] = []
-        held_pixels = 0
-        for item in ahead(prepare, map(take, images)):
-            if isinstance(item, UserError):
-                if on_error is None:
-                    raise item
-                on_error(item)
-                continue
-            waiting.append(item)
-            held_pixels += sum(each.numel() // 3 for each in item.tiles)
-            if len(waiting) == MOST_IMAGES_AT_ONCE or held_pixels >= BATCH_PIXELS[self.device.type]:
-                yield from self._detect(waiting, least)
-                waiting, held_pixels = [], 0
-        yield from self._detect(waiting, least)
+    def export(self, path: str | Path, size: int | Size | None = None, overwrite: bool = False) -> Path:
+        """Writes an .onnx model, a .pt2 program, or the weights alone as .safetensors. `size` fixes the input's."""
+        from .export.writing import export
 
-    def export(self, path: str | Path) -> Path:
-        """Writes an .onnx model, or the weights alone as .safetensors."""
-        from .export.onnx import export
-
-        return export(self.checkpoint, self.config, Path(path))
+        return export(self.checkpoint, self.config, path, size, overwrite)
 
     def least_scores(self, threshold: Threshold | None = None, classes: ClassChoice | None = None) -> np.ndarray:
         """[classes], the score from which each is kept."""
@@ -149,6 +153,61 @@ class Predictor:
         crops = (windows * np.tile(np.divide(pixels.shape[1::-1], size[::-1]), 2)).round().astype(int)
         tiles = [resize(pixels[y1:y2, x1:x2], input_size) for x1, y1, x2, y2 in crops]
         return Prepared(original, size, tiles, tile_size(size), windows)
+
+    def _results(
+        self,
+        pictures: Iterator[Original | UserError],
+        threshold: Threshold | None,
+        tile: int | None,
+        classes: ClassChoice | None,
+        track: bool,
+        on_error: OnError | None,
+    ) -> Generator[Detections, None, None]:
+        """Checks its arguments now, and reads nothing until it is asked."""
+        side, least = self.tile_side(tile), self.least_scores(threshold, classes)
+        tracker = Tracker(dict(zip(self._ids.tolist(), least.tolist(), strict=True))) if track else None
+
+        def results() -> Generator[Detections, None, None]:
+            for batch in self._batches(pictures, side):
+                for found in self._detect_or_fail(batch, DOUBTFUL * least if tracker else least):
+                    if isinstance(found, Detections):
+                        yield tracker.follow(found) if tracker else found
+                    elif on_error:
+                        on_error(found)
+                    else:
+                        raise found
+
+        return results()
+
+    def _batches(self, pictures: Iterator[Original | UserError], tile: int) -> Iterator[list[Prepared] | UserError]:
+        def prepare(picture: Original | UserError) -> Prepared | UserError:
+            try:
+                return picture if isinstance(picture, UserError) else self.prepare(picture, tile)
+            except Exception as error:
+                return as_user_error(picture, error)
+
+        waiting: list[Prepared] = []
+        for item in ahead(prepare, pictures, is_live=lambda each: isinstance(each, UserError) or each.live):
+            if isinstance(item, UserError):
+                yield from (waiting, item)
+                waiting = []
+                continue
+            waiting.append(item)
+            is_full = sum(len(each.tiles) for each in waiting) >= self.network.batch_size(item.input_size)
+            if is_full or item.original.live or len(waiting) == MOST_IMAGES_AT_ONCE:
+                yield waiting
+                waiting = []
+        yield waiting
+
+    def _detect_or_fail(self, batch: list[Prepared] | UserError, least: np.ndarray) -> Sequence[Detections | UserError]:
+        if isinstance(batch, UserError):
+            return [batch]
+        try:
+            return self._detect(batch, least)
+        except Exception as error:
+            if len(batch) == 1:
+                return [as_user_error(batch[0].original, error)]
+        return [found for item in batch for found in self._detect_or_fail([item], least)]  # To see which one it was.
 
     def _detect(self, items: list[Prepared], least: np.ndarray) -> list[Detections]:
         tiles = [tile for item in items for tile in item.tiles]
@@ -181,15 +240,10 @@ class Predictor:
         return Detections(kept(found.boxes), kept(found.scores), ids, names, item.size, item.original, points)
 
 
-def _is_one_image(value: object) -> bool:
-    return isinstance(value, str | bytes | np.ndarray | Tensor)
-
-
-def ahead(work: Callable[[T], U], items: Iterable[T], depth: int = 4) -> Iterator[U]:
-    """Like `map`, with threads working a few items ahead."""
-    items = iter(items)
-    with ThreadPoolExecutor(2) as pool:
-        pending = deque(pool.submit(work, item) for item in islice(items, depth))
-        while pending:
-            pending.extend(pool.submit(work, item) for item in islice(items, 1))
-            yield pending.popleft().result()
+def _refuse(unknown: Mapping[str, object]) -> None:
+    for name in unknown:
+        hint = suggestion(name, ("images", "threshold", "tile", "classes", "track", *LOAD_SETTINGS))
+        hint = " Did you mean images?" if name == "source" else hint
+        if any(setting in hint for setting in LOAD_SETTINGS):
+            hint += " That is a setting of wbdetr.load."
+        raise UserError(f"A predictor takes no {name} here.{hint}")

@@ -1,6 +1,8 @@
 """Which detections are kept: a least score, for all classes or for each, and the classes that were asked for."""
 
+import ast
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,7 +33,7 @@ def least_scores(
 
 def chosen_labels(wanted: ClassChoice, classes: Sequence[Category]) -> list[int]:
     if isinstance(wanted, str) and not any(wanted == category.name for category in classes):
-        wanted = [part.strip(" '\"[]()") for part in wanted.split(",") if part.strip(" '\"[]()")]  # A list's text, too.
+        wanted = _listed(wanted)
     keys = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
     return [label for key in keys for label in labels_of(key, classes, "classes")]
 
@@ -45,6 +47,14 @@ def labels_of(key: object, classes: Sequence[Category], option: str) -> list[int
         return labels
     names = [category.name for category in classes]
     raise UserError(f"{option} names {key}, and the model knows {some(names, 20)}.{suggestion(text, names)}")
+
+
+def _listed(text: str) -> list[Any]:
+    """Settings are text, so a Python list arrives as it prints."""
+    with suppress(ValueError, SyntaxError):
+        if text.startswith(("[", "(", "{")) and isinstance(items := ast.literal_eval(text), list | tuple | set):
+            return list(items)
+    return [part for part in text.split(",") if part.strip()]
 
 
 def _fraction(value: Any) -> float:

@@ -1,4 +1,4 @@
-"""The Python API and `predict`."""
+"""The Python API and `predict`, with real models."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, TINY, noise, wbdetr
 from PIL import Image
+from stubs import entries
 from torchvision.ops import box_iou
 
 import wbdetr as api
@@ -25,10 +26,6 @@ def detector(learned):
 @pytest.fixture
 def photo(learned):
     return learned[0] / "val2017/00001.jpg"
-
-
-def predictions(folder):
-    return json.loads((folder / "predictions.json").read_text())
 
 
 def test_train_predict_and_draw_in_three_lines(shapes, capsys):
@@ -67,7 +64,7 @@ def test_every_kind_of_input_gives_the_same_detections(detector, photo):
     for found in [*detector.predict(kinds), *detector.predict(planes[None]), *detector.predict(iter([photo]))]:
         torch.testing.assert_close(found.boxes, expected.boxes, atol=1e-3, rtol=0)
     assert detector.predict([]) == []
-    for bad in (array / 100 - 1, array[..., :2], 7, "nowhere.jpg"):
+    for bad in (array / 100 - 1, array[..., :2], 7.5, "nowhere.jpg"):
         with pytest.raises(api.UserError):
             detector.predict(bad)
 
@@ -103,33 +100,13 @@ def test_the_command_survives_a_bad_file_and_equal_names(learned, photo, tmp_pat
     (tmp_path / "in/a/broken.jpg").write_text("oops")
     assert wbdetr("predict", "in", weights=learned[1], output_dir="out") == 2
     assert "broken.jpg" in capsys.readouterr().err
-    entries = predictions(tmp_path / "out")
-    assert len({entry["picture"].lower() for entry in entries}) == 3 and all(entry["detections"] for entry in entries)
-    drawn = np.array(Image.open(tmp_path / "out" / entries[0]["picture"])).astype(int)
-    assert np.abs(drawn - np.array(Image.open(photo))).max() > 100
+    rows = entries(tmp_path / "out")
+    assert len({entry["picture"].lower() for entry in rows}) == 3 and all(entry["detections"] for entry in rows)
+    drawn = np.array(Image.open(tmp_path / "out" / rows[0]["picture"]))[: 7 * 72].astype(int)
+    assert np.abs(drawn - np.array(Image.open(photo).resize((7 * 96, 7 * 72)))).max() > 100
     before = (tmp_path / "in/b/x.jpg").read_bytes()
     assert wbdetr("predict", "in/b", weights=learned[1], output_dir="in/b") == 2
     assert (tmp_path / "in/b/x.jpg").read_bytes() == before
-
-
-def test_a_stream_reads_only_a_little_ahead(detector):
-    taken = []
-    next(detector.stream(taken.append(number) or noise(30, 40).numpy() for number in range(1000)))
-    assert len(taken) < 40
-
-
-def test_video(learned, photo, tmp_path):
-    av = pytest.importorskip("av")
-    with av.open("clip.mp4", "w") as clip:
-        stream = clip.add_stream("libx264", rate=10, width=96, height=72)
-        for frame in [*(av.VideoFrame.from_image(Image.open(photo)) for _ in range(25)), None]:
-            clip.mux(stream.encode(frame))
-    (tmp_path / "broken.mp4").write_text("oops")
-    assert wbdetr("predict", "broken.mp4", "clip.mp4", weights=learned[1], output_dir="out") == 2
-    entries = predictions(tmp_path / "out")
-    assert [entry["seconds"] for entry in entries] == pytest.approx(np.arange(25) / 10) and entries[-1]["detections"]
-    with av.open("out/clip.mp4") as drawn:
-        assert [frame.time for frame in drawn.decode(video=0)] == pytest.approx(np.arange(25) / 10)
 
 
 def test_tiles_find_what_one_pass_is_too_coarse_for(learned, tmp_path):
@@ -143,7 +120,7 @@ def test_tiles_find_what_one_pass_is_too_coarse_for(learned, tmp_path):
 
     def found_share(*words):
         assert wbdetr("predict", *words, "large.png", weights=learned[1], output_dir=len(words)) == 0
-        boxes = [row["box"] for row in predictions(tmp_path / str(len(words)))[0]["detections"]]
+        boxes = [row["box"] for row in entries(tmp_path / str(len(words)))[0]["detections"]]
         assert len(boxes) < 1.5 * len(torch.cat(truth))
         return (box_iou(torch.cat(truth), torch.tensor(boxes).view(-1, 4)) > 0.5).any(1).float().mean()
 
@@ -161,7 +138,7 @@ def test_pre_labelled_data_is_marked_read_back_and_trained_on(learned, tmp_path,
     assert wbdetr("predict", learned[0] / "val2017", weights=learned[1], format=layout, output_dir="out") == 0
     dataset = open_dataset("out")
     read_back = sorted(box for table in dataset.splits.values() for box in table.boxes.tolist())
-    written = sorted(row["box"] for entry in predictions(tmp_path / "out") for row in entry["detections"])
+    written = sorted(row["box"] for entry in entries(tmp_path / "out") for row in entry["detections"])
     assert len(read_back) == len(written) > 20 and np.sum(read_back) == pytest.approx(np.sum(written), abs=1)
     assert wbdetr(cfg=TINY, data="out", epochs=1) == 0
     assert "model-labelled" in capsys.readouterr().out
