@@ -84,7 +84,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--port", type=port, help="(default: the first free one from 7860)")
 
     def add_weights(self, required: bool = True) -> None:
-        help = "a checkpoint, a run's folder, a .safetensors export, or facebook/detr-resnet-50"
+        help = "a checkpoint, a run's folder, an export (.safetensors, .onnx, .pt2), or facebook/detr-resnet-50"
         self.add_argument("--weights", dest="checkpoint", metavar="WEIGHTS", required=required, help=help)
         self.add_argument(
             "--plugin", default=argparse.SUPPRESS, help="the file that defines its model or element, if it is yours"

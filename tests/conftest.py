@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,8 @@ from helpers import TINY, edit_coco, shaken, wbdetr
 from PIL import Image, ImageDraw
 
 from wbdetr.datasets.shapes import generate_shapes
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 SPARSE_IDS = {1: 90, 2: 3, 3: 17}
 AWKWARD_NAMES = {1: "<script>", 2: "dañado", 3: "$5 to $9"}

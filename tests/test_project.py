@@ -102,7 +102,7 @@ def test_the_study_trains_a_grid_and_picks_up_where_it_stopped(shapes, tmp_path)
 def test_a_skip_for_any_other_reason_fails(tmp_path):
     (tmp_path / "test_a.py").write_text("import pytest\npytest.importorskip('no_such_module')\n")
     (tmp_path / "test_b.py").write_text(
-        "import pytest\ndef test_broken(): pytest.skip('it raised')\ndef test_offline(): pytest.skip('needs a download')"
+        "import pytest\ndef test_one(): pytest.skip('it raised')\ndef test_two(): pytest.skip('needs a download')"
     )
     command = [sys.executable, "-m", "pytest", "-q", "-p", "conftest", "--continue-on-collection-errors"]
     done = subprocess.run(command, env=ONE_THREAD | {"PYTHONPATH": str(ROOT / "tests")}, capture_output=True, text=True)

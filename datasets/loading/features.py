@@ -68,6 +68,9 @@ class FeatureRenderer(Renderer):
         self.base, self.views, self.patch, self.channels, self.dtype = base, views, patch, channels, dtype
         self._stored: dict[tuple[int, View], Stored] = {}
 
+    def too_large_to_copy(self) -> bool:
+        return True
+
     def fill(self, extract: Callable[[Tensor], Tensor]) -> None:
         """`extract` takes [h, w, 3] bytes to tokens. One view at a time, so that a resumed run gets the same ones."""
         with Progress("Caching the ViT's tokens") as progress:
