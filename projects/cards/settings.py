@@ -29,3 +29,6 @@ class ReaderConfig(RunConfig):
     mix: str = setting("", "a second dataset, such as generated photos, to mix into the training split")
     images: str = setting("", "folder of the photos, when they lie elsewhere")
     data: str = setting("", "COCO data whose objects have a `number`, and perhaps four corners as keypoints")
+
+    def trains_grid_sample(self) -> bool:
+        return self.stn != "none"
