@@ -1,16 +1,16 @@
-"""Scores `predict --track` on a video with tracks in MOTChallenge's format, by the scorer of the `trackers` library.
+"""Scores tracking on a video with tracks in MOTChallenge's format, by the scorer of the `trackers` library.
 
 python benchmarks/track.py --weights facebook/detr-resnet-50 --classes person VIDEO GT_TXT
 """
 
 import argparse
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import numpy as np
 from harness import print_table
-from trackers.eval import evaluate_mot_sequence
+from trackers.eval import compute_identity_metrics
 
 import wbdetr
+from wbdetr.datasets.geometry import iou_table
 
 
 def main() -> None:
@@ -19,20 +19,22 @@ def main() -> None:
     parser.add_argument("truth")
     parser.add_argument("--weights", required=True)
     parser.add_argument("--classes", help="those that the truth has")
+    parser.add_argument("--threshold", type=float)
     args = parser.parse_args()
 
-    lines, ids = [], set()
-    for frame, found in enumerate(wbdetr.load(args.weights).stream(args.video, classes=args.classes, track=True), 1):
-        for each in found[found.track_ids >= 0]:
-            x1, y1, x2, y2 = each.box
-            lines.append(f"{frame},{each.track_id},{x1},{y1},{x2 - x1},{y2 - y1},{each.score},-1,-1,-1\n")
-            ids.add(each.track_id)
-    with TemporaryDirectory() as scratch:
-        (tracks := Path(scratch, "tracks.txt")).write_text("".join(lines))
-        result = evaluate_mot_sequence(args.truth, tracks, metrics=["CLEAR", "Identity"])
-    assert result.Identity and result.CLEAR
-    row = [f"{result.Identity.IDF1:.3f}", f"{result.CLEAR.MOTA:.3f}", result.CLEAR.IDSW, len(ids)]
-    print_table(["IDF1", "MOTA", "id switches", "different objects"], [row])
+    truth = np.loadtxt(args.truth, delimiter=",", usecols=range(7))  # Frame from 1, id, xywh, and whether it counts.
+    truth[:, 4:6] += truth[:, 2:4]
+    true_ids, our_ids, overlaps = [], [], []
+    results = wbdetr.load(args.weights).stream(args.video, args.threshold, classes=args.classes, track=True)
+    for frame, found in enumerate(results, 1):
+        rows, followed = truth[(truth[:, 0] == frame) & (truth[:, 6] > 0)], found[found.track_ids >= 0]
+        true_ids.append(rows[:, 1].astype(int))
+        our_ids.append(followed.track_ids.numpy())
+        overlaps.append(iou_table(rows[:, 2:6], followed.boxes.numpy()))
+    scores = compute_identity_metrics(true_ids, our_ids, overlaps)
+    different = [len(np.unique(np.concatenate(ids))) for ids in (our_ids, true_ids)]
+    row = [*(f"{scores[name]:.3f}" for name in ("IDF1", "IDP", "IDR")), *different]
+    print_table(["IDF1", "IDP", "IDR", "different objects", "labelled"], [row])
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def run(argv: Sequence[str]) -> int:
 
     inputs, predictor = gather_inputs(args.paths), load(args.checkpoint, **settings)
     thresholds = dict(pair for pairs in args.threshold for pair in pairs)
-    predictor.threshold = thresholds.pop("", predictor.threshold)
+    predictor.threshold = thresholds.pop("", predictor.default_threshold(args.track))
     options = Options(
         threshold=thresholds or None,
         tile=True if any(bare) else args.tile_side,

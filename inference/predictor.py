@@ -26,7 +26,7 @@ from .inputs import as_user_error, is_collection, is_video, originals
 from .network import Network, TorchNetwork
 from .sources import Original, Source, take
 from .thresholds import ClassChoice, Threshold, chosen_labels, least_scores
-from .tracking import DOUBTFUL, Tracker
+from .tracking import DOUBTFUL, Tracker, undiscounted
 
 OnError = Callable[[UserError], None]
 LOAD_SETTINGS = ("image_size", "max_size", "device", "precision")
@@ -55,7 +55,7 @@ class Predictor:
         self.config, self.checkpoint = config, replace(checkpoint, training=None)
         self.classes, self.metrics = checkpoint.classes, checkpoint.metrics
         self.names = dict(self.classes)  # By the dataset's own ids.
-        self.threshold = checkpoint.threshold
+        self._threshold: Threshold | None = None
         self.run_folder: Path | None = None  # Set by `wbdetr.train`.
         self._ids = np.array([category.id for category in self.classes])
         # The classes that training chose are all that the model has.
@@ -63,6 +63,16 @@ class Predictor:
         chosen_labels(self._wanted or [], self.classes)
         self.network = network or TorchNetwork(checkpoint, config)
         self.device = self.network.device
+
+    @property
+    def threshold(self) -> Any:
+        """The least score that is kept: the best F1's on validation, unless you set a number or a dict by class."""
+        return self.default_threshold() if self._threshold is None else self._threshold
+
+    @threshold.setter
+    def threshold(self, value: Threshold | None) -> None:
+        least_scores(self.classes, [value], None)
+        self._threshold = value
 
     @property
     def model(self) -> Any:
@@ -124,9 +134,18 @@ class Predictor:
 
         return export(self.checkpoint, self.config, path, size, overwrite)
 
-    def least_scores(self, threshold: Threshold | None = None, classes: ClassChoice | None = None) -> np.ndarray:
+    def default_threshold(self, track: bool = False) -> float:
+        """Each false alarm that lasts would count as an object, so tracking allows for DETR's overconfidence."""
+        threshold, was_validated = self.checkpoint.threshold, bool(self.metrics.get("threshold"))
+        if track and not was_validated and self.config.model == "detr":
+            return undiscounted(threshold, self.config.get("eos_coef", 1.0))
+        return threshold
+
+    def least_scores(
+        self, threshold: Threshold | None = None, classes: ClassChoice | None = None, track: bool = False
+    ) -> np.ndarray:
         """[classes], the score from which each is kept."""
-        thresholds = (self.checkpoint.threshold, self.threshold, threshold)
+        thresholds = (self.default_threshold(track), self._threshold, threshold)
         return least_scores(self.classes, thresholds, self._wanted if classes is None else classes)
 
     def tile_side(self, tile: int | None) -> int:
@@ -164,7 +183,7 @@ class Predictor:
         on_error: OnError | None,
     ) -> Generator[Detections, None, None]:
         """Checks its arguments now, and reads nothing until it is asked."""
-        side, least = self.tile_side(tile), self.least_scores(threshold, classes)
+        side, least = self.tile_side(tile), self.least_scores(threshold, classes, track)
         tracker = Tracker(dict(zip(self._ids.tolist(), least.tolist(), strict=True))) if track else None
 
         def results() -> Generator[Detections, None, None]:

@@ -138,6 +138,13 @@ def _array_pixels(source: object) -> Tensor:
         if is_colour and array.dtype.kind == "f" and array.min() < min(0, -RINGING * array.max()):
             raise UserError("A colour image's values must start from 0. Do not normalise it first.")
         array = to_bytes(array)
-    if is_colour:
-        return torch.from_numpy(array.copy())
+    if is_colour:  # A view with its channels reversed or apart is copied much faster a channel at a time.
+        return torch.from_numpy(array.copy() if array.strides[2] == 1 else _interleaved(array))
     return to_pixels(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+
+
+def _interleaved(array: np.ndarray) -> np.ndarray:
+    pixels = np.empty(array.shape, np.uint8)
+    for channel in range(3):
+        pixels[..., channel] = array[..., channel]
+    return pixels

@@ -36,9 +36,11 @@ class Blobs(Network):
         return Instances(rows[:, :4], rows[:, 4].long(), rows[:, 5])
 
 
-def blob_finder(**settings):
+def blob_finder(validated=True, **settings):
     config = tiny_config(**settings)
-    return Predictor(Checkpoint({}, {}, CLASSES, metrics={"threshold": 0.5}), config, Blobs(config))
+    return Predictor(
+        Checkpoint({}, {}, CLASSES, metrics={"threshold": 0.5} if validated else {}), config, Blobs(config)
+    )
 
 
 def scene(*patches, size=(64, 96)):

@@ -13,7 +13,7 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from stubs import Blobs, counts, entries, scene, walking, write_video
+from stubs import Blobs, blob_finder, counts, entries, scene, walking, write_video
 
 from wbdetr import UserError
 from wbdetr.inference import cameras
@@ -229,3 +229,18 @@ def test_track_counts_different_objects_in_each_video(predict, finder, capsys):
     table = [line.split() for line in capsys.readouterr().out.splitlines()[1:-1]]
     assert table == [["class", "found", "different"], ["grün", "18", "2"], ["red", "14", "2"], ["=blue()", "2", "0"]]
     assert [found.track_id for found in finder.predict(["a.mkv", "b.mkv"], track=True) if found.frame == 0] == [1, 3]
+
+
+def test_an_id_does_not_pass_to_another_class_that_comes_later(finder):
+    frames = [scene((20, 20, 0, 255))] * 3 + [scene()] + [scene((22, 20, 1, 255))] * 3
+    assert [each.track_id for found in finder.predict(frames, track=True) for each in found] == [1, 1, 1, None, 2, 2]
+
+
+def test_unvalidated_softmax_scores_must_be_higher_to_be_tracked():
+    finder, frames = blob_finder(validated=False, eos_coef=0.1), [scene((0, 0, 0, 250), (40, 0, 0, 230))]
+    kept = [
+        len(finder.predict(frames, **options)[0])
+        for options in ({}, {"track": True}, {"track": True, "threshold": 0.7})
+    ]
+    assert kept == [2, 1, 2] and finder.default_threshold(track=True) == pytest.approx(0.959, abs=1e-3)
+    assert blob_finder().default_threshold(track=True) == 0.5
