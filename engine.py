@@ -62,7 +62,7 @@ def train_one_epoch(trainer: Trainer, loader: TrainLoader) -> dict[str, float]:
     trainer.model.train()
     with closing(loader.steps(trainer.state.epoch, trainer.state.epoch_step, trainer.progress)) as steps:
         while not trainer.schedule.epoch_over(trainer.state):
-            with record_function("data"):
+            with trainer.waiting_for_data():
                 batches = next(steps, None)
             if batches is None:
                 trainer.skip_to_epoch_end()
@@ -75,12 +75,15 @@ def train_one_epoch(trainer: Trainer, loader: TrainLoader) -> dict[str, float]:
 def evaluate(
     model: Trainable,
     loader: EvalLoader,
-    evaluator: Evaluator,
+    evaluator: Evaluator | None,
     device: torch.device,
     dtype: torch.dtype,
     stop: StopRequest | None = None,
 ) -> Evaluation:
-    """Scores the model itself, never its DDP wrapper: processes may have unequal shares, or none."""
+    """Runs the model itself, never its DDP wrapper: processes may have unequal shares, or none.
+
+    Without an evaluator, as for images that have no labels, there are no metrics.
+    """
     model.eval()
     predictions: dict[Any, Any] = {}
     sums: Counter[str] = Counter()
@@ -100,7 +103,7 @@ def evaluate(
     for other_predictions, other_sums in distributed.gather((predictions, sums))[1:]:
         predictions.update(other_predictions)
         sums.update(other_sums)
-    metrics = evaluator.score(predictions) if distributed.is_main() else {}
+    metrics = evaluator.score(predictions) if evaluator and distributed.is_main() else {}
     means = {name: float(value) for name, value in sums.items()}
     return Evaluation(*distributed.from_main((metrics, means)), predictions)
 

@@ -42,6 +42,9 @@ class DetectorLaunch(Launch):
     eval: bool = setting(False, "score the checkpoint and stop")
     split: Literal["train", "val", "test"] = setting("val", "the split that --eval scores")
     compile: bool = setting(False, "compile the encoder with torch.compile")
+    runtime: Literal["auto", "onnxruntime", "openvino"] = setting(
+        "auto", "what runs an .onnx file; auto is onnxruntime if it is installed"
+    )
     cuda_graphs: bool = setting(False, "record a training pass once for each padded size, and replay it")
     plugin: str = setting("", "a Python file of yours that defines MODELS or ELEMENTS; a flag only, because it is run")
 
@@ -69,9 +72,10 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
 
     sections: tuple[Section, ...] = field(default=())  # The model's and the element's.
 
-    def __init__(self, sections: Iterable[Section] = (), **values: Any) -> None:
+    def __init__(self, sections: Iterable[Section] = (), typed: tuple[str, ...] = (), **values: Any) -> None:
         """A setting that this run would not read is an error, unless it has its default."""
         self._fill({name: value for section in sections for name, value in vars(section).items()} | values)
+        object.__setattr__(self, "typed", typed)
         for name in self.ignored(values):
             self.require_read(name)
 
@@ -128,11 +132,11 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         return [name for name, value in values.items() if not self.reads(name) and value != defaults.get(name, ...)]
 
     def require_read(self, name: str, prefix: str = "") -> None:
-        """A setting that would change nothing is a mistake. `prefix` is how the user wrote it: `--` for a flag."""
-        if self.reads(name):
-            return
-        if name not in (known := all_settings(self.plugin)):
+        if name not in (known := all_settings(self.plugin)) and not self.reads(name):
             raise UserError(f"{prefix}{name} is not a setting.{suggestion(name, known)}")
+        super().require_read(name, prefix)
+
+    def _needed_by(self, name: str) -> str:
         needs = [each.text for kind in self._owners(name) for each in conditions_of(kind, name) if not each.holds(self)]
         needs = needs[:1] or [
             f"--{choice} {owner}"
@@ -140,11 +144,10 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
             for owner, kinds in {**table, **_own(self.plugin, choice)}.items()
             if name in settings_of(*kinds)
         ]
-        raise UserError(f"{prefix}{name} does not apply to this run. It is for {' or '.join(needs)}.")
+        return " or ".join(needs)
 
-    def values(self) -> dict[str, Any]:
-        names = settings_of(*COMMON_SETTINGS, *map(type, self.sections))
-        return {name: getattr(self, name) for name in names if self.reads(name)}
+    def specs(self) -> dict[str, Field[Any]]:
+        return settings_of(*COMMON_SETTINGS, *map(type, self.sections))
 
     def peak_rate(self, role: str) -> float:
         return self.get("lr_backbone", self.get("vit_lr", self.lr)) if role == "backbone" else self.lr

@@ -1,6 +1,7 @@
 """Combines defaults, a checkpoint's settings, a YAML file and flags into one `Config`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,14 +27,28 @@ REFUSED = {
     "remove_difficult": "DETR itself never reads it",
     "num_classes": "the classes come from the data",
 }
+# What is read outside training. The model's own settings may be named too, if they agree with the checkpoint.
+FOR_PREDICTING = ("device", "precision", "compile", "runtime", "plugin", "classes", *settings_of(InputSize))
+FOR_SCORING = (
+    *FOR_PREDICTING,
+    *("eval", "resume", "weights", "output_dir", "coco_path", "images", "dataset_file", "split"),
+    *("batch_size", "num_workers", "world_size", "dist_url", "max_dets", "match_distance"),
+    "no_aux_loss",  # DETR's own command for scoring has it.
+)
+ONLY_FOR_SCORING = ("split", "runtime")
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in [PACKAGE / "config.yaml", *sorted(PACKAGE.glob("configs/*.yaml"))]}
 
 
-def checked(values: Mapping[Any, Any], prefix: str = "", schema: type = Config, plugin: str = "") -> dict[str, Any]:
-    """Gives the values under their own names and types. `prefix` is how the user wrote a name: `--` for a flag."""
+def checked(
+    values: Mapping[Any, Any], prefix: str = "", schema: type = Config, plugin: str = "", arguments: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Gives the values under their own names and types. `prefix` is how the user wrote a name: `--` for a flag.
+
+    `arguments` are the other names that the caller takes, which a misspelt one may have meant.
+    """
     specs = all_settings(values.get("plugin", plugin)) if schema is Config else settings_of(schema)
     result = {}
     aliases = ALIASES if schema is Config else {}
@@ -42,12 +57,24 @@ def checked(values: Mapping[Any, Any], prefix: str = "", schema: type = Config, 
         if name in REFUSED and schema is Config:
             raise UserError(f"{prefix}{name} is not supported: {REFUSED[name]}.")
         if name not in specs:
-            known = [prefix + known for known in (*specs, *aliases)]
+            known = [prefix + known for known in (*specs, *aliases, *arguments)]
             raise UserError(f"{prefix}{name} is not a setting.{suggestion(prefix + name, known)}")
         if name in result:
             raise UserError(f"{prefix}data and {prefix}coco_path are the same setting: give one.")
         result[name] = parse_value(specs[name], value)
     return result
+
+
+def unread(values: Mapping[str, Any], read: Collection[str]) -> list[str]:
+    """Those of our settings among the values that neither shape the model nor are in `read`. A plugin's may be."""
+    ours = all_settings()
+    return [name for name in values if name in ours and not ours[name].metadata["architecture"] and name not in read]
+
+
+def refuse_unread(values: Mapping[str, Any], read: Collection[str], reader: str, prefix: str = "") -> None:
+    """`reader` names the call or command that reads only the settings in `read`."""
+    if names := [prefix + name for name in unread(values, read)]:
+        raise UserError(f"{reader} does not read {some(names)}. It reads {', '.join(read)}.")
 
 
 def read_settings(cfg: str | Path, schema: type = Config, plugin: str = "") -> dict[str, Any]:
@@ -94,12 +121,16 @@ def combine(
     # To a checkpoint, `auto` means what was chosen for it then.
     typed = {name: value for name, value in flags.items() if value is not None or name not in kept}
     values = {**saved, **from_file, **kept, **typed}
-    if "coco_path" in flags and "images" not in flags and flags["coco_path"] != saved.get("coco_path"):
+    if "images" not in flags and _place(values.get("coco_path", "")) != _place(saved.get("coco_path", "")):
         values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
     config = Config.selected(values)
     for name in flags:
         config.require_read(name, "--")
     return config
+
+
+def _place(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def refuse_contradictions(names: Iterable[str], given: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from ..util.errors import UserError, some
-from .schema import Section, chosen, names_in, setting, settings_of
+from .schema import Condition, Section, chosen, conditions_of, names_in, setting, settings_of
 
 T = TypeVar("T")
+AVERAGED = Condition("a run with --ema", lambda config: config.ema)
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,13 @@ class Recipe(Section):
     schedule: Literal["step", "cosine", "linear"] = setting("step", "how the rate falls")
     lr_drop: int = setting(400, "cut the rate tenfold every this many epochs", low=1, only=chosen("schedule", "step"))
     warmup_steps: int = setting(0, "steps over which the rate rises from zero")
+    ema: bool = setting(False, "score and save a moving average of the weights")
+    ema_decay: float = setting(0.9998, "share of the average that a step keeps", high=1, only=AVERAGED)
     eval_every: int | None = setting(1, "epochs between evaluations; auto is ten times in a run", low=1)
     patience: int = setting(0, "stop after this many evaluations without a new best; 0 for never")
     save_minutes: float = setting(10.0, "minutes between checkpoints inside an epoch")
+    keep_checkpoints: int = setting(3, "how many earlier checkpoints to keep, at least save_minutes apart")
+    log_every: int = setting(50, "steps between entries in steps.jsonl and the trackers", low=1)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 where the hardware has it natively")
     seed: int = setting(42, "seeds the weights, the order of the data, augmentation and dropout", high=2**32 - 1)
 
@@ -47,8 +52,11 @@ class Launch(Section):
     num_workers: int | None = setting(
         None, "loader processes; auto is none on a CPU, and up to 8 of the job's CPUs on a GPU"
     )
+    preflight: bool = setting(False, "train for a minute, print memory, speed and the time to finish, and keep nothing")
     profile: bool = setting(False, "print where a step's time goes, and write trace.json")
     tensorboard: bool = setting(False, "also log to TensorBoard, in the run's folder")
+    wandb: bool = setting(False, "also log to Weights & Biases, as its WANDB_ variables say")
+    mlflow: bool = setting(False, "also log to MLflow, as its MLFLOW_ variables say")
     world_size: int | None = setting(None, "number of processes; the launcher sets it", low=1)
     dist_url: str = setting("env://", "where the processes meet")
 
@@ -66,6 +74,8 @@ class RunConfig(Launch, Recipe):
     UNSTORED: ClassVar[type] = Launch
     PATHS: ClassVar[tuple[str, ...]] = ()  # The settings that say where the data lies.
 
+    typed: tuple[str, ...] = field(default=(), compare=False)  # The settings that this launch or an earlier one typed.
+
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> Self:
         """From what a checkpoint stores."""
@@ -80,8 +90,31 @@ class RunConfig(Launch, Recipe):
         """Whether gradients pass through `grid_sample`, which not every device allows."""
         return False
 
+    def specs(self) -> dict[str, Field[Any]]:
+        """The declaration of each setting that such a run has."""
+        return settings_of(type(self))
+
+    def reads(self, name: str) -> bool:
+        return all(each.holds(self) for each in conditions_of(type(self), name))
+
+    def require_read(self, name: str, prefix: str = "") -> None:
+        """A setting that would change nothing is a mistake. `prefix` is how the user wrote it: `--` for a flag."""
+        if not self.reads(name):
+            raise UserError(f"{prefix}{name} does not apply to this run. It is for {self._needed_by(name)}.")
+
+    def _needed_by(self, name: str) -> str:
+        return next(each.text for each in conditions_of(type(self), name) if not each.holds(self))
+
     def values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in settings_of(type(self))}
+        return {name: getattr(self, name) for name in self.specs() if self.reads(name)}
+
+    def for_processes(self, count: int) -> Self:
+        """With the batch sizes that so many processes will use. A `batch_size` that was not typed gives way."""
+        if "batch_size" in self.typed:
+            return replace(self, effective_batch=max(self.effective_batch, self.batch_size * count))
+        stated = self.effective_batch if "effective_batch" in self.typed else max(self.effective_batch, self.batch_size)
+        share = max(1, stated // count)
+        return replace(self, batch_size=min(self.batch_size, share), effective_batch=max(stated, count))
 
     def stored(self) -> dict[str, Any]:
         """The settings that describe a run wherever it is launched, as plain values."""

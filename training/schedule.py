@@ -10,7 +10,7 @@ from .state import TrainState
 EVALUATION_SHARE = 0.1  # of a timed run, at most
 AUTO_EVALUATIONS = 10
 SNAPSHOT_EPOCHS = 100
-LEAST_SAVE_PAUSE, PARAMETERS_A_SECOND = 5.0, 1e6
+SAVING_SHARE = 0.05  # of a run, at most, for the saves at epochs' ends
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,11 @@ class Schedule:
     config: RunConfig
     steps_per_epoch: int
 
-    def starting_state(self, saved: dict[str, Any] | None) -> TrainState:
-        """If steps have changed size since the save, the run keeps its place in the epoch."""
+    def starting_state(self, saved: dict[str, Any] | None, extended: bool = False) -> TrainState:
+        """If steps have changed size, the run keeps its place in the epoch. One `extended` gets its patience back."""
         state = TrainState(**saved) if saved else TrainState(epoch=self.config.start_epoch)
+        if extended and self.out_of_patience(state):
+            state = replace(state, evaluations_since_best=0)
         epoch_step = math.ceil(state.epoch_step * self.steps_per_epoch / state.steps_per_epoch)
         return replace(state, epoch_step=epoch_step, steps_per_epoch=self.steps_per_epoch)
 
@@ -62,6 +64,26 @@ class Schedule:
     def finished(self, state: TrainState) -> bool:
         return state.epoch_step == 0 and (self.progress(state) >= 1 or self.out_of_patience(state))
 
+    def why_finished(self, state: TrainState) -> str:
+        """Names each limit that the run has reached."""
+        config, minutes = self.config, state.seconds / 60
+        reached = {
+            f"--epochs above {state.epoch}": state.epoch >= (config.epochs or math.inf),
+            f"--max_minutes above the {minutes:.3g} used so far": minutes >= (config.max_minutes or math.inf),
+            f"--patience above {state.evaluations_since_best}": self.out_of_patience(state),
+        }
+        return " and ".join(limit for limit, holds in reached.items() if holds)
+
+    def steps_left(self, state: TrainState) -> float:
+        """Infinite where only the clock ends the run."""
+        return ((self.config.epochs or math.inf) - state.epoch) * self.steps_per_epoch - state.epoch_step
+
+    def seconds_left(self, state: TrainState, step_seconds: float, evaluation_seconds: float) -> float:
+        steps, every = self.steps_left(state), self.config.eval_every
+        evaluations = steps / self.steps_per_epoch / every if every else AUTO_EVALUATIONS * (1 - self.progress(state))
+        by_clock = 60 * (self.config.max_minutes or math.inf) - state.seconds + evaluation_seconds
+        return min(by_clock, steps * step_seconds + max(1, evaluations) * evaluation_seconds)
+
     def evaluation_due(self, state: TrainState, relative_size: float) -> bool:
         """Asked when an epoch's steps are done. `relative_size` is validation images over training images."""
         progress = self.progress(state)
@@ -78,12 +100,23 @@ class Schedule:
         cost = state.longest_evaluation or relative_size * seconds * self.steps_per_epoch / state.step
         return due and state.evaluation_seconds + cost <= EVALUATION_SHARE * seconds
 
-    def save_pause(self, n_parameters: int) -> float:
-        """The least seconds from one save to an epoch's. Short epochs would spend a timed run on saving."""
-        return max(LEAST_SAVE_PAUSE, n_parameters / PARAMETERS_A_SECOND) if self.config.max_minutes else 0.0
+    def save_pause(self, save_seconds: float) -> float:
+        """The least seconds from one save to that at an epoch's end. Short epochs would spend the run on saving."""
+        return min(save_seconds / SAVING_SHARE, 60 * self.config.save_minutes)
 
     def snapshot_due(self, state: TrainState) -> bool:
         """Asked when an epoch's steps are done. As in DETR: before the rate drops, and every 100 epochs."""
         epochs = state.epoch + 1
         before_drop = self.config.schedule == "step" and epochs % self.config.lr_drop == 0
         return before_drop or epochs % SNAPSHOT_EPOCHS == 0
+
+    def keep_due(self, state: TrainState) -> bool:
+        """Asked when an epoch's steps are done: whether its checkpoint joins the last few."""
+        apart = state.seconds - state.kept_at >= 60 * self.config.save_minutes
+        return bool(self.config.keep_checkpoints) and apart and self.progress(state) < 1
+
+    def epochs_to_keep(self, state: TrainState) -> list[int]:
+        """With this one, the last few. Also the last one up to the best, as a divergence may go unseen for longer."""
+        epochs = [*state.kept_epochs, state.epoch]
+        healthy = [epoch for epoch in epochs if state.best_epoch is not None and epoch <= state.best_epoch]
+        return sorted({*healthy[-1:], *epochs[-self.config.keep_checkpoints :]})

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+STARTING_WEIGHTS = -1
+
 
 @dataclass(frozen=True)
 class TrainState:
@@ -26,7 +28,12 @@ class TrainState:
     bad_steps_in_a_row: int = 0
 
     best: float | None = None
+    best_epoch: int | None = None  # STARTING_WEIGHTS until an epoch beats those that the run was given.
+    best_scored_on: str = ""  # A fingerprint of the validation data and settings, where that is known.
     evaluations_since_best: int = 0
+
+    kept_epochs: list[int] = field(default_factory=list)  # Those whose checkpoints `keep_checkpoints` holds on to.
+    kept_at: float = 0.0  # Seconds at the last of them.
 
     def epoch_means(self) -> dict[str, float]:
         return {name: total / self.good_steps for name, total in self.sums.items()}

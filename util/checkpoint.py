@@ -74,6 +74,8 @@ def load_checkpoint(path: Path, kind: str = DETECTOR) -> Checkpoint:
     """Opens a checkpoint that holds this kind of model, in any released format."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        raise UserError(f"{path} is an exported graph, which can only predict and be scored. Give its checkpoint.")
     try:
         contents = _read_safetensors(path) if path.suffix == ".safetensors" else _read_torch(path)
     except OSError as error:

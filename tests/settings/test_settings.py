@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 from helpers import ROOT, TINY, tiny_config, wbdetr
 
+import wbdetr as api
 from wbdetr import Config
 from wbdetr.settings.resolve import combine, presets, read_settings
 from wbdetr.training.schedule import Schedule
 from wbdetr.training.state import TrainState
 from wbdetr.util.checkpoint import Checkpoint
+from wbdetr.util.errors import UserError
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,14 @@ from wbdetr.util.checkpoint import Checkpoint
         ("--num_classes 3", "come from the data"),
         ("--cfg quik", "Did you mean quick?"),
         ("--eval", "--resume"),
+        ("--eval --resume a --weights b", "each name one"),
+        ("--eval --resume a --lr 1 --hflip 0", "does not read --lr, --hflip"),
+        ("--eval --resume a --tensorboard", "does not read --tensorboard"),
+        ("--split test", "for --eval"),
+        ("--runtime openvino", "for --eval"),
+        ("--ema_decay 0.9", "a run with --ema"),
+        ("--resume a --start_epoch 3", "for a new run"),
+        ("cards train --data a --lr_drop 3", "--schedule step"),
         ("--resume auto", "--output_dir"),
         ("--resume nowhere.pth", "nowhere.pth"),
         ("--device tpu", "--device tpu"),
@@ -80,6 +90,45 @@ def test_flags_beat_yaml_which_beats_the_checkpoint_except_for_its_model_and_siz
 def test_a_flag_may_not_contradict_the_checkpoint(tiny_run, capsys):
     assert wbdetr("--eval", resume=tiny_run, K=5) == 2
     assert "--K 5 contradicts the checkpoint" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda: api.load("run", lr=1), "does not read lr"),
+        (lambda: api.load("run", data="other", batch_size=2), "does not read coco_path, batch_size"),
+        (lambda: api.load("run", conf=0.5), "Did you mean threshold"),
+        (lambda: api.evaluate("run", epochs=3), "does not read --epochs"),
+        (lambda: api.evaluate("run", resume="other"), "does not read resume"),
+        (lambda: api.train(TINY, split="test"), "does not read --split"),
+        (lambda: api.train(TINY, preflight=True), "no model to return"),
+    ],
+)
+def test_a_setting_that_a_call_does_not_read_is_an_error(call, said):
+    with pytest.raises(UserError, match=said):
+        call()
+
+
+def test_detrs_command_for_scoring_works_with_the_training_yaml(tiny_run, shapes):
+    assert wbdetr("--no_aux_loss", "--eval", batch_size=2, resume=tiny_run, cfg="config.yaml", coco_path=shapes) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "typed", "processes", "expected"),
+    [
+        ({}, (), 8, (4, 32)),
+        ({}, (), 16, (2, 32)),
+        ({}, (), 32, (1, 32)),
+        ({}, (), 12, (2, 32)),
+        ({}, (), 64, (1, 64)),
+        ({}, ("batch_size",), 16, (4, 64)),
+        ({"batch_size": 64}, (), 1, (64, 64)),
+        ({"effective_batch": 2}, ("effective_batch",), 1, (2, 2)),
+    ],
+)
+def test_the_stated_batch_is_kept_where_it_can_be_and_recorded(settings, typed, processes, expected):
+    used = Config(typed=typed, **settings).for_processes(processes).stored()
+    assert (used["batch_size"], used["effective_batch"]) == expected
 
 
 def test_help_and_import_do_not_load_torch():

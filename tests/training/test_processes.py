@@ -2,12 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import TINY, edit_coco, finish, free_port, launcher, log_of, saved, start, wbdetr
 
 from wbdetr.datasets.shapes import generate_shapes
+from wbdetr.training.run_folder import read_log
 
 STOPPED = 130
 
@@ -62,13 +64,42 @@ def on_two_nodes(**settings):
 
 
 def test_two_nodes_train_together_and_a_preempted_run_resumes_exactly(shapes):
-    common = {"data": shapes, "epochs": 30, "eval_every": 10, "num_workers": 1}
+    common = {"data": shapes, "epochs": 30, "eval_every": 10, "num_workers": 1, "ema": True, "log_every": 1}
     assert "2 x cpu" in "".join(map(finish, on_two_nodes(output_dir="whole", **common)))
     common |= {"cfg": TINY, "output_dir": "run", "resume": "auto"}
     assert "Stopped and saved" in finish(start(through=launcher(2), fault="preempt:4", **common), None)
     assert 4 < saved("run")["training"]["state"]["step"] < 90
     finish(start(through=launcher(2), **common))
     assert_same_run("run", "whole")
+    resumed, whole = (read_log(Path(run, "steps.jsonl")) for run in ("run", "whole"))
+    assert [entry["step"] for entry in resumed] == list(range(1, 91))
+    assert [entry["loss"] for entry in resumed] == [entry["loss"] for entry in whole]
+
+
+def test_a_preflight_on_two_processes_keeps_the_stated_batch_and_leaves_nothing(shapes, tmp_path):
+    # The YAML's batch_size of 2 would make a step of 4.
+    settings = {"cfg": TINY, "data": shapes, "effective_batch": 2, "epochs": 10**6, "max_minutes": 0.02}
+    output = finish(start("--preflight", through=launcher(2), output_dir="run", **settings))
+    assert "2 x cpu" in output and "5 x 2 images" in output and not list(tmp_path.iterdir())
+    for figure in (r"Peak memory +(\S+) GiB", r"(\S+) images a second", r"a step's (\S+) ms"):
+        (found,) = re.findall(figure, output)
+        assert float(found.replace(",", "")) > 0
+    assert re.search(r"Time to finish +0.00 days", output)
+
+
+def test_two_processes_write_test_dev_results_in_cocos_ids(tiny_run, own_shapes, tmp_path):
+    generate_shapes(tmp_path / "other", train=3, val=1, size=(80, 64))
+    (tmp_path / "other/train2017").rename(own_shapes / "test2017")
+    val = json.loads((own_shapes / "annotations/instances_val2017.json").read_text())
+    images = [{"id": 500 + n, "file_name": f"0000{n}.jpg", "height": 80, "width": 64} for n in (1, 2, 3)]
+    for name, listed in (("test-dev2017", images[:2]), ("test2017", images)):
+        info = {"images": listed, "categories": val["categories"]}
+        (own_shapes / f"annotations/image_info_{name}.json").write_text(json.dumps(info))
+    finish(start("--eval", through=launcher(2), resume=tiny_run, data=own_shapes, split="test", output_dir="out"))
+    results = json.loads((tmp_path / "out/detections.json").read_text())
+    assert {row["image_id"] for row in results} == {501, 502} and not (tmp_path / "out/metrics.json").exists()
+    assert all(row.keys() == {"image_id", "category_id", "bbox", "score"} for row in results)
+    assert {row["category_id"] for row in results} <= {3, 17, 90}
 
 
 def test_when_one_node_fails_all_exit_with_the_cause(shapes):

@@ -1,24 +1,23 @@
 """Training and evaluation through the command, in this process."""
 
-import itertools
 import json
 import shutil
 import zipfile
-from types import SimpleNamespace
 
 import filelock
 import pytest
 import torch
-from helpers import BOX_AWARE, TINY, edit_coco, log_of, real, saved, wbdetr
+from helpers import BOX_AWARE, TINY, edit_coco, log_of, saved, wbdetr
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from wbdetr.training import clock
+from wbdetr.datasets.shapes import generate_shapes
 
 
 def test_a_run_folder_has_detrs_files_and_log_keys(tiny_run):
     files = {path.name for path in tiny_run.iterdir() if not path.name.startswith(".")}
-    assert files == {"config.yaml", "log.txt", "checkpoint.pth", "best.pth"}
+    assert files == {"config.yaml", "log.txt", "steps.jsonl", "checkpoint.pth", "best.pth"}
     log = log_of(tiny_run)
     names = "loss class_error loss_ce loss_bbox_0 loss_giou_unscaled loss_ce_0_unscaled cardinality_error_unscaled"
     assert {f"{part}_{name}" for part in ("train", "test") for name in names.split()} <= log[0].keys()
@@ -61,18 +60,18 @@ def test_detections_carry_the_users_own_ids(tiny_run, own_shapes, tmp_path):
     assert {row["category_id"] for row in detections} <= {3, 17, 90}
 
 
-def test_the_stock_decoder_fits_four_real_images(tmp_path):
-    source = real("race/bccd")
-    coco = json.loads((source / "annotations/instances_train2017.json").read_text())
-    coco["images"] = coco["images"][:4]
-    coco["annotations"] = [row for row in coco["annotations"] if row["image_id"] in {i["id"] for i in coco["images"]}]
-    (tmp_path / "four").mkdir()
-    for split in ("train", "val"):
-        (tmp_path / f"four/instances_{split}.json").write_text(json.dumps(coco))
-    model = {"hidden_dim": 64, "nheads": 4, "dim_feedforward": 128, "num_queries": 30, "dropout": 0, "redraw_every": 0}
-    recipe = {"augment": "none", "batch_size": 4, "epochs": 900, "eval_every": 900, "schedule": "cosine", "lr": 2e-3}
-    places = {"data": "four", "images": source / "train2017", "output_dir": "run"}
-    assert wbdetr(cfg=TINY, warmup_steps=30, max_minutes=600, **model, **recipe, **places) == 0
+def test_the_stock_decoder_fits_four_images(tmp_path):
+    generate_shapes(tmp_path / "four", train=4, val=1, size=(64, 64))
+    coco = json.loads((tmp_path / "four/annotations/instances_train2017.json").read_text())
+    # The same pictures are scored under other names and bytes, or they would be kept out of training.
+    for image in coco["images"]:
+        with Image.open(tmp_path / "four/train2017" / image["file_name"]) as picture:
+            image["file_name"] = f"again{image['id']}.png"
+            picture.save(tmp_path / "four/val2017" / image["file_name"])
+    edit_coco("four", "val", lambda val: val.update(coco))
+    model = {"dim_feedforward": 64, "dropout": 0, "redraw_every": 0}
+    recipe = {"augment": "none", "batch_size": 4, "epochs": 400, "eval_every": 400, "schedule": "cosine", "lr": 4e-3}
+    assert wbdetr(cfg=TINY, data="four", warmup_steps=20, output_dir="run", **model, **recipe) == 0
     assert log_of("run")[-1]["test_coco_eval_bbox"][1] >= 0.9
 
 
@@ -114,15 +113,6 @@ def test_snapshots_are_kept_and_resuming_one_leaves_its_run_alone(shapes, tmp_pa
     assert (len(log_of("run")), len(log_of(branch))) == (3, 4) and (branch / "best.pth").exists()
     assert wbdetr(cfg=TINY, data=shapes, epochs=101, start_epoch=99, output_dir="long") == 0
     assert [path.name for path in tmp_path.glob("long/checkpoint0*")] == ["checkpoint0099.pth"]
-
-
-def test_max_minutes_fits_the_schedule_and_counts_time_already_spent(shapes, monkeypatch):
-    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # A second a call.
-    assert wbdetr(cfg=TINY, data=shapes, epochs=500, max_minutes=0.5, output_dir="run") == 0
-    log, steps = log_of("run"), saved("run")["training"]["state"]["step"]
-    assert 27 <= steps <= 30 and log[-1]["train_lr"] == pytest.approx(1e-4) and "test_loss" in log[-1]
-    assert wbdetr(resume="run/checkpoint.pth", max_minutes=0.75) == 0
-    assert 10 <= saved("run")["training"]["state"]["step"] - steps <= 15
 
 
 def test_patience_stops_a_run_that_does_not_improve(shapes, capsys):
@@ -219,11 +209,8 @@ def test_a_bad_checkpoint_gets_a_clear_error(tiny_run, tmp_path, capsys, spoil, 
     assert said in error and "bad.pth" in error and not (tmp_path / "planted").exists()
 
 
-def test_profile_and_tensorboard(shapes, tmp_path, capsys):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    assert wbdetr("--profile", "--tensorboard", cfg=TINY, data=shapes, output_dir="run") == 0
+def test_profile(shapes, tmp_path, capsys):
+    assert wbdetr("--profile", cfg=TINY, data=shapes, output_dir="run") == 0
     output = capsys.readouterr().out
     assert all(phase in output for phase in ("data", "forward", "matching", "backward", "optimiser"))
     assert json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
-    logged = [event.value for event in events.EventAccumulator("run").Reload().Scalars("train/loss")]
-    assert logged == pytest.approx([entry["train_loss"] for entry in log_of("run")])
