@@ -45,11 +45,11 @@ class Stored(NamedTuple):
     low: Tensor  # [channels]
     step: Tensor
 
-    @classmethod
-    def of(cls, features: Tensor) -> "Stored":
+    def write(self, features: Tensor) -> None:
         low, high = features.float().flatten(0, 1).aminmax(dim=0)
-        step = (high - low).clamp(min=1e-6) / 255
-        return cls(((features - low) / step).round().byte(), low, step)
+        self.low.copy_(low)
+        self.step.copy_((high - low).clamp(min=1e-6) / 255)
+        self.levels.copy_(((features - low) / self.step).round())
 
 
 class FeatureRenderer(Renderer):
@@ -73,17 +73,25 @@ class FeatureRenderer(Renderer):
 
     def fill(self, extract: Callable[[Tensor], Tensor]) -> None:
         """`extract` takes [h, w, 3] bytes to tokens. One view at a time, so that a resumed run gets the same ones."""
+        sizes = {(image, view): view.size(self.base, image) for image in range(len(self.table)) for view in self.views}
+        grids = [self._grid(size) for size in sizes.values()]
+        # One block for all: small blocks that outlive the ViT's large ones would scatter the heap to many times this.
+        counts = [math.prod(grid) for grid in grids]
+        levels = torch.empty(sum(counts), self.channels, dtype=torch.uint8).split(counts)
+        ranges = torch.empty(len(sizes), 2, self.channels)
         with Progress("Caching the ViT's tokens") as progress:
-            for image in range(len(self.table)):
-                for view in self.views:
-                    height, width = view.size(self.base, image)
-                    whole = self.base(image).placements[0]._replace(place=(0, 0, width, height), flip=view.flip)
-                    try:
-                        pixels, _ = self.render(Plan((height, width), [whole]))
-                    except UserError:  # The loader names it when its turn comes.
-                        continue
-                    self._stored[image, view] = Stored.of(extract(pixels))
-                progress.show(image / len(self.table))
+            for number, ((image, view), (height, width)) in enumerate(sizes.items()):
+                whole = self.base(image).placements[0]._replace(place=(0, 0, width, height), flip=view.flip)
+                try:
+                    pixels, _ = self.render(Plan((height, width), [whole]))
+                except UserError:  # The loader names it when its turn comes.
+                    continue
+                self._stored[image, view] = Stored(levels[number].unflatten(0, grids[number]), *ranges[number])
+                self._stored[image, view].write(extract(pixels))
+                progress.show(number / len(sizes))
+
+    def _grid(self, size: Size) -> Size:
+        return math.ceil(size[0] / self.patch), math.ceil(size[1] / self.patch)
 
     def sample(self, plan: Plan) -> Sample:
         sample, features = super().sample(plan), self._features(plan.size, plan.placements)
@@ -102,7 +110,7 @@ class FeatureRenderer(Renderer):
 
     def _features(self, size: Size, placements: Sequence[Placement]) -> Tensor:
         """[h, w, channels] for a canvas of this size. Where no image lies it is zero, the ViT's mean."""
-        canvas = torch.zeros(*(math.ceil(side / self.patch) for side in size), self.channels, dtype=self.dtype)
+        canvas = torch.zeros(*self._grid(size), self.channels, dtype=self.dtype)
         for placement in placements:
             self._place(placement, canvas)
         return canvas
