@@ -10,7 +10,7 @@ K: 8
 patch_size: 16
 patch_step: 8
 hidden_dim: 256
-position_embedding: sine1d
+position_embedding: sine  # The paper says 1-D, which learns far more slowly: see docs/method.md.
 dec_layers: 6
 num_queries: 100
 

@@ -41,7 +41,7 @@ class Sinusoid(nn.Module):
 
 
 class Sine1D(nn.Module):
-    """The paper's: a token's place is its number in reading order."""
+    """The paper's, read literally: a token's place is its number in reading order."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -57,7 +57,7 @@ class WBDETR(SetDetector):
         return [*grids, self.k_layers(grid)]  # 3. K layers without it
 
     def begin_step(self, step: int, progress: float = 0.0) -> None:
-        """Redraws the Performer's random features on schedule, alike on every process."""
+        """With `redraw_every`, draws the Performer's random features anew, alike on every process."""
         if self.redraw_every and step and step % self.redraw_every == 0:
             generator = torch.Generator().manual_seed(self.seed + step)
             for module in self.modules():

@@ -34,7 +34,7 @@ class TransformerSettings(Section):
     dim_feedforward: int = architecture(2048, "FFN width in the decoder, and in resnet50's encoder", low=1)
     pre_norm: bool = architecture(False, "normalise before attention and FFN, not after")
     position_embedding: Literal["sine1d", "sine", "learned", "local", "none"] = architecture(
-        "sine1d", "sine is DETR's 2-D encoding; local is relative, within 3x3 tokens"
+        "sine", "sine is DETR's 2-D encoding, and sine1d the paper's; local is relative, within 3x3 tokens"
     )
     position_at: Literal["both", "input", "attention"] = architecture(
         "both", "add position to the first tokens, to queries and keys, or to both", only=ABSOLUTE
@@ -79,7 +79,7 @@ class TokenEncoderSettings(Section):
     feature_ratio: float = architecture(
         2.0, "Performer features, as a multiple of the head width", low=0.1, only=PERFORMER
     )
-    redraw_every: int = setting(1000, "steps between draws of the Performer's features; 0 for never", only=PERFORMER)
+    redraw_every: int = setting(0, "steps between draws of the Performer's features; 0 for never", only=PERFORMER)
 
     def __post_init__(self) -> None:
         super().__post_init__()

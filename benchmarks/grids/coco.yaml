@@ -12,4 +12,5 @@ rows:
   patch 32, step 16: {patch_size: 32, patch_step: 16}
   patch 16, step 16: {patch_step: 16}
   softmax: {token_attention: softmax}
-  2-D position: {position_embedding: sine}
+  1-D position: {position_embedding: sine1d}
+  features redrawn: {redraw_every: 1000}

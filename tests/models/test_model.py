@@ -14,6 +14,7 @@ from wbdetr.util.structures import ImageBatch, TokenGrid
 
 VARIANTS = {
     "paper": {"N": 2, "patch_step": 4},
+    "sine_1d": {"position_embedding": "sine1d"},
     "t2t": {"backbone": "t2t"},
     "no_lie_layers": {"N": 0},
     "no_plain_layers": {"K": 0},
@@ -147,7 +148,7 @@ def test_only_the_n_layers_have_lie_and_only_lie_has_a_gate():
 
 
 def test_position_is_added_to_the_first_tokens():
-    model, seen = tiny_model(), []
+    model, seen = tiny_model(position_embedding="sine1d"), []
     model.n_layers[0].layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     images = ImageBatch.of([noise(24, 32)])
     model(images)
