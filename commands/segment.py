@@ -68,7 +68,8 @@ def predict(parser: Parser, argv: Sequence[str]) -> None:
     from ..workflows.api import load
 
     paths = image_files(*args.paths)
-    detector = load(args.checkpoint, **typed_settings(args)) if args.checkpoint else None
+    settings = {name: value for name, value in typed_settings(args).items() if name != "output_dir"}
+    detector = load(args.checkpoint, **settings) if args.checkpoint else None
     segmenter = Segmenter(args.adapter, **options)
 
     def find(path: str) -> list[dict[str, Any]]:
