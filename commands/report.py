@@ -8,7 +8,7 @@ from .flags import Parser, typed_settings
 
 def run(argv: Sequence[str]) -> int:
     parser = Parser("report", __doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a log.txt (DETR's too)")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, a checkpoint, or a log.txt")
     parser.add_argument("--output", type=Path, help="the page (default: report.html in a new folder under runs/)")
     parser.add_argument("--curves_only", action="store_true", help="read the logs, and do not run the models")
     parser.add_named_settings("Settings", "coco_path", "images", "split", "device", "plugin")

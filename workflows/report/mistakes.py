@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...datasets.geometry import iou_table, pair_in_order
+from ...datasets.geometry import areas, iou_table, pair_in_order
 from ...datasets.scoring.boxes import BoxEvaluator
+from ...datasets.table import AnnotationTable
 from ...util.structures import Instances
 
 HIT_IOU = 0.5
@@ -19,12 +20,12 @@ class ImageMistakes:
     image: int
     boxes: np.ndarray  # [n, 4], the detections, xyxy
     labels: np.ndarray  # [n]
-    right: np.ndarray  # [n]
-    missed: np.ndarray  # [objects], true for each of `table.objects(image)` that no right detection covers
+    actual: np.ndarray  # [n], the label of the object that each covers, or -1 for a false alarm
+    missed: np.ndarray  # [objects], true for each of `table.objects(image)` that no detection covers
 
     @property
     def count(self) -> int:
-        return int((~self.right).sum() + self.missed.sum())
+        return int((self.actual != self.labels).sum() + self.missed.sum())
 
 
 def find_mistakes(
@@ -37,16 +38,15 @@ def find_mistakes(
     confusion = np.zeros((len(table.classes) + 1,) * 2, dtype=np.int64)
     results = []
     for image, span in enumerate(pairwise(np.searchsorted(images, np.arange(len(table) + 1)))):
-        found, guesses = boxes[slice(*span)], labels[slice(*span)]
-        truth, answers = table.objects(image)
-        partner = _pair_up(iou_table(found, truth), guesses[:, None] == answers)
-        counted = (partner >= 0) | ~_on_a_crowd(evaluator, image, found, guesses)
-        found, guesses, partner = found[counted], guesses[counted], partner[counted]
-        actual = np.append(answers, -1)[partner]
-        np.add.at(confusion, (actual, guesses), 1)
-        np.add.at(confusion[:, -1], np.delete(answers, partner[partner >= 0]), 1)
-        right = actual == guesses
-        results.append(ImageMistakes(image, found, guesses, right, ~np.isin(np.arange(len(truth)), partner[right])))
+        found, predicted = boxes[slice(*span)], labels[slice(*span)]
+        truth, true_labels = table.objects(image)
+        partner = _pair_up(iou_table(found, truth), predicted[:, None] == true_labels)
+        counted = (partner >= 0) | ~on_a_crowd(table, image, found, predicted)
+        found, predicted, partner = found[counted], predicted[counted], partner[counted]
+        actual = np.append(true_labels, -1)[partner]
+        np.add.at(confusion, (actual, predicted), 1)
+        np.add.at(confusion[:, -1], np.delete(true_labels, partner[partner >= 0]), 1)
+        results.append(ImageMistakes(image, found, predicted, actual, ~np.isin(np.arange(len(truth)), partner)))
     return confusion, results
 
 
@@ -58,11 +58,9 @@ def _pair_up(iou: np.ndarray, same_class: np.ndarray) -> np.ndarray:
     return np.maximum(right, pair_in_order(fits))
 
 
-def _on_a_crowd(evaluator: BoxEvaluator, image: int, found: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+def on_a_crowd(table: AnnotationTable, image: int, found: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """As in COCO, a detection that lies mostly in a crowd of its class is neither right nor wrong."""
-    table = evaluator.table
     rows = np.arange(*table.offsets[image : image + 2])
     crowds = rows[table.crowd[rows]]
     inside = found[:, None].clip(np.tile(table.boxes[crowds, :2], 2), np.tile(table.boxes[crowds, 2:], 2))
-    areas = [(each[..., 2:] - each[..., :2]).prod(-1) for each in (inside, found[:, None])]
-    return ((areas[0] >= HIT_IOU * areas[1]) & (guesses[:, None] == table.labels[crowds])).any(1)
+    return ((areas(inside) >= HIT_IOU * areas(found)[:, None]) & (predicted[:, None] == table.labels[crowds])).any(1)
