@@ -23,6 +23,11 @@ SMALL_SIDE, SMALL_STEP, LARGE_STEP = 512, 32, 128
 MOST_RECORDINGS = 32  # COCO's augmentation gives about 40 shapes, some of them very rare.
 
 
+def _can_pad(images: ImageBatch) -> bool:
+    """A subclass's other tensors, such as cached tokens, follow the pixels' size in ways that we do not know."""
+    return type(images) is ImageBatch
+
+
 def padded_to(images: ImageBatch, height: int, width: int) -> ImageBatch:
     below, right = height - images.pixels.shape[1], width - images.pixels.shape[2]
     if not (below or right):
@@ -31,6 +36,8 @@ def padded_to(images: ImageBatch, height: int, width: int) -> ImageBatch:
 
 
 def padded_to_steps(images: ImageBatch) -> ImageBatch:
+    if not _can_pad(images):
+        return images
     height, width = images.pixels.shape[1:3]
     step = SMALL_STEP if max(height, width) <= SMALL_SIDE else LARGE_STEP
     return padded_to(images, height + -height % step, width + -width % step)
@@ -72,7 +79,7 @@ class Recording:
     """A forward and a backward pass, with the tensors that they read and write. The latter ends in `gradients`."""
 
     def __init__(self, model: nn.Module, images: ImageBatch, gradients: list[Tensor], recorder: Recorder) -> None:
-        self.images = replace(images, pixels=images.pixels.clone(), sizes=images.sizes.clone())
+        self.images = replace(images, **{name: each.clone() for name, each in images.tensors().items()})
         # The same memory under new leaves, so that recording never touches the real gradients or DDP's hooks.
         leaves = {name: each.detach().requires_grad_() for name, each in model.named_parameters() if each.requires_grad}
         device = recorder.device_type
@@ -105,8 +112,10 @@ class Recording:
     def holds(self, images: ImageBatch) -> bool:
         """Whether it can stand in for these images, with more padding if need be."""
         ours, theirs = self.images.pixels.shape, images.pixels.shape
-        if not self.images.padded:
-            return ours == theirs and not images.padded
+        if type(images) is not type(self.images):
+            return False
+        if not (self.images.padded and _can_pad(images)):
+            return ours == theirs and images.padded == self.images.padded
         return ours[0] == theirs[0] and ours[1] >= theirs[1] and ours[2] >= theirs[2]
 
 
@@ -157,8 +166,8 @@ class Recordings:
         recording = self._recording_for(model, padded_to_steps(images), parameters)
         if recording is None:
             return type(model).forward(model, images)
-        recording.images.pixels.copy_(padded_to(images, *recording.images.pixels.shape[1:3]).pixels)
-        recording.images.sizes.copy_(images.sizes)
+        for name, tensor in padded_to(images, *recording.images.pixels.shape[1:3]).tensors().items():
+            getattr(recording.images, name).copy_(tensor)
         outputs = iter(_Replay.apply(self, recording, *parameters))
         masks = [None if valid is None else valid.clone() for valid in recording.valid]
         layers, *proposals = [Predictions(next(outputs), next(outputs), valid) for valid in masks]

@@ -81,7 +81,7 @@ def _refuse_other_models(weights: dict[str, Tensor], flags: dict[str, Any], path
 
 def _unpacked(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """`nn.MultiheadAttention` keeps its three projections in one tensor."""
-    unpacked = {}
+    unpacked: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         owner, packed, kind = name.partition(".in_proj_")
         if packed:

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from wbdetr.models.accelerate import cuda_graphs
-from wbdetr.util.structures import ImageBatch
+from wbdetr.models.predictions import Predictions, RawOutput
+from wbdetr.util.structures import ImageBatch, ImagesWithFeatures
 
 SIZES = [((70, 90), (50, 81)), ((64, 128), (64, 128)), ((40, 60), (33, 50)), ((90, 70), (66, 75)), ((64, 64), (60, 9))]
 
@@ -122,3 +123,17 @@ def test_a_backward_pass_whose_activations_are_gone_is_refused():
     first, _ = (model(batch_of([(30, 30)], seed)) for seed in (0, 1))
     with pytest.raises(RuntimeError, match="followed by its one backward pass"):
         first.layers.logits.sum().backward()
+
+
+def test_cached_tokens_are_inputs_too():
+    class ReadsTokens(torch.nn.Linear):
+        def forward(self, images):
+            found = images.features @ self.weight
+            return RawOutput(Predictions(found, 2 * found), None, images.sizes)
+
+    model = ReadsTokens(3, 3, bias=False)
+    recordings = cuda_graphs.use_cuda_graphs(model)
+    for tokens in torch.randn(2, 1, 2, 2, 3):
+        raw = model(ImagesWithFeatures(**vars(batch_of([(28, 28)])), features=tokens))
+        torch.testing.assert_close(raw.layers.logits, tokens @ model.weight)
+    assert [each.images.pixels.shape[1] for each in recordings.kept] == [28]
