@@ -130,7 +130,9 @@ def _begin_files(run: RunFolder, resumed_from: Path | None, state: TrainState) -
     """Writes the settings, and takes over the logs and best weights of the run that is resumed."""
     shown = {name: "auto" if value is None else value for name, value in run.description.config.items()}
     write_text(run.path / SETTINGS_FILE, HEADER + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True))
-    if resumed_from and resumed_from.parent.resolve() != run.path.resolve():
+    if resumed_from is None:
+        (run.path / ORIGIN).unlink(missing_ok=True)
+    elif resumed_from.parent.resolve() != run.path.resolve():
         write_json(run.path / ORIGIN, str(resumed_from.resolve()))
     # The logs may be ahead of the checkpoint. That part will be run, and logged, again.
     for name, key, last in ((LOG, "epoch", state.epoch - 1), (STEP_LOG, "step", state.step)):

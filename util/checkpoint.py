@@ -98,7 +98,9 @@ def load_checkpoint(path: Path, kind: str = DETECTOR) -> Checkpoint:
 
 def _read_torch(path: Path) -> Any:
     """Tensors and plain values, in the zip or the legacy layout. DETR's checkpoints also hold their flags."""
-    if zipfile.is_zipfile(path):
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # zipfile.is_zipfile would deny it of one that is cut short.
+    if is_zip:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would take damaged weights without a word.
                 raise zipfile.BadZipFile

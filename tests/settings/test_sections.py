@@ -20,7 +20,7 @@ from wbdetr.settings.schema import choices_of, settings_of
         ("--cfg quick --position_at input", "absolute position"),
         ("--cfg quick --first_stage 0.5", "--model wheatlo"),
         ("--decoder_levels 2", "--decoder box_aware"),
-        ("--mosaic 1", "--augment mosaic"),
+        ("--cfg config.yaml --mosaic 1", "--augment mosaic"),
         ("--point_radius 3", "--element point"),
         ("--element point --max_dets 200", "--element box"),
         ("--backbone t2t --gate_reduction 4", "--backbone lie_t2t"),

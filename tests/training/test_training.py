@@ -3,15 +3,16 @@
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import filelock
 import pytest
 import torch
 from helpers import BOX_AWARE, TINY, edit_coco, log_of, saved, wbdetr
-from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import wbdetr as api
 from wbdetr.datasets.shapes import generate_shapes
 
 
@@ -60,19 +61,12 @@ def test_detections_carry_the_users_own_ids(tiny_run, own_shapes, tmp_path):
     assert {row["category_id"] for row in detections} <= {3, 17, 90}
 
 
-def test_the_stock_decoder_fits_four_images(tmp_path):
-    generate_shapes(tmp_path / "four", train=4, val=1, size=(64, 64))
-    coco = json.loads((tmp_path / "four/annotations/instances_train2017.json").read_text())
-    # The same pictures are scored under other names and bytes, or they would be kept out of training.
-    for image in coco["images"]:
-        with Image.open(tmp_path / "four/train2017" / image["file_name"]) as picture:
-            image["file_name"] = f"again{image['id']}.png"
-            picture.save(tmp_path / "four/val2017" / image["file_name"])
-    edit_coco("four", "val", lambda val: val.update(coco))
+def test_the_stock_decoder_fits_four_images():
+    generate_shapes(Path("four"), train=4, val=1, size=(64, 64))
     model = {"dim_feedforward": 64, "dropout": 0, "redraw_every": 0}
-    recipe = {"augment": "none", "batch_size": 4, "epochs": 400, "eval_every": 400, "schedule": "cosine", "lr": 4e-3}
+    recipe = {"augment": "none", "batch_size": 4, "epochs": 200, "eval_every": 200, "schedule": "cosine", "lr": 4e-3}
     assert wbdetr(cfg=TINY, data="four", warmup_steps=20, output_dir="run", **model, **recipe) == 0
-    assert log_of("run")[-1]["test_coco_eval_bbox"][1] >= 0.9
+    assert api.evaluate("run/checkpoint.pth", split="train")["AP50"] >= 0.9
 
 
 def test_runs_get_folders_of_their_own_and_are_never_overwritten(shapes, tiny_run, tmp_path, capsys):
@@ -147,8 +141,12 @@ def test_weights_start_a_new_run_with_a_new_head_for_new_classes(shapes, own_sha
 
 
 def test_a_crowded_image_gives_a_new_model_more_queries_and_stops_a_resumed_one(tiny_run, own_shapes, capsys):
-    edit_coco(own_shapes, "train", lambda coco: coco["annotations"].extend(coco["annotations"][:1] * 20))
-    assert wbdetr(resume=tiny_run / "checkpoint.pth", data=own_shapes, epochs=3) == 2
+    def crowd(coco):
+        first = coco["annotations"][0]
+        coco["annotations"] += [first | {"id": 900 + n, "bbox": [4 * n, 5, 4, 9]} for n in range(20)]
+
+    edit_coco(own_shapes, "train", crowd)
+    assert wbdetr(resume=tiny_run / "checkpoint.pth", data=own_shapes, epochs=3, output_dir="resumed") == 2
     assert "00001.jpg" in capsys.readouterr().err
     assert wbdetr(weights=tiny_run, data=own_shapes, epochs=1, output_dir="run") == 0
     assert len(saved("run")["model"]["decoder.queries"]) > 20
