@@ -57,12 +57,13 @@ def map_files(read: Callable[[T], R], items: Sequence[T], title: str) -> Iterato
             yield from chunk
 
 
-def read_headers(paths: Sequence[str]) -> Headers:
+def read_headers(paths: Sequence[str], wanted: np.ndarray) -> Headers:
+    """Only the files where `wanted` [images] is true are opened."""
     cache = _cache_file(paths)
     keys = list(map_files(_cache_key, paths, "Listing images")) if cache else [0] * len(paths)
     known = _read_cache(cache) if cache else {}
     rows = np.array([known.get(key, (0, 0, 0, 0)) for key in keys], dtype=np.int64).reshape(-1, 4)
-    new, unreadable = np.flatnonzero(rows[:, 0] == 0).tolist(), {}
+    new, unreadable = np.flatnonzero((rows[:, 0] == 0) & wanted).tolist(), {}
     for image, row in zip(new, map_files(_read_header, [paths[i] for i in new], "Checking images"), strict=True):
         if isinstance(row, str):
             unreadable[paths[image]] = row

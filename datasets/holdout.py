@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +47,15 @@ def held_out(paths: Sequence[str], share: float = VAL_SHARE, groups: np.ndarray 
     return np.isin(groups, drawn[:count])
 
 
-def with_val(dataset: Dataset, earlier: Earlier | None = None) -> Dataset:
+def with_val(dataset: Dataset, earlier: Earlier | None = None, share: float = VAL_SHARE) -> Dataset:
     """The dataset with a val split, if it lacks one. Images that the `earlier` run knew stay on their side."""
     if dataset.has("val") or len(dataset.splits.get("train", ())) < 2:
         return dataset
     table = dataset.splits["train"]
     paths, keys, groups = table.paths.tolist(), _keys(dataset), copies(table, dataset.marks)
-    is_val, how = held_out(paths, groups=groups), "by name"
+    is_val, how = held_out(paths, share, groups), "by name"
     if earlier and earlier.split is None:
-        is_val, how = _split_of_release(paths, dataset.unlabelled), "as the checkpoint's release chose them"
+        is_val, how = _split_of_release(paths, dataset.unlabelled, share), "as the checkpoint's release chose them"
     elif earlier and earlier.split and (sides := _sides(keys, earlier.split))["val"].any():
         # A new version of a known photo follows it. A resumed run's other new images train, so that scores compare.
         photos = merged(first_of_kind(groups.tolist()), first_of_kind(map(comparable, photo_names(paths))))
@@ -67,23 +68,28 @@ def with_val(dataset: Dataset, earlier: Earlier | None = None) -> Dataset:
         splits={name: table.keep_images(part) for name, part in parts.items() if part.any()}
         | {name: other for name, other in dataset.splits.items() if name != "train"},
         errors=dataset.errors | ({"val": dataset.errors["train"]} if "train" in dataset.errors else {}),
-        notes=[f"The data has no val split, so {is_val.sum():,} of {len(paths):,} images are held out, {how}."],
+        notes=[
+            *dataset.notes,
+            f"The data has no val split, so {is_val.sum():,} of {len(paths):,} images are held out, {how}.",
+        ],
         automatic_split={name: np.array(keys)[part].tolist() for name, part in parts.items()},
     )
 
 
 def is_own_data(dataset: Dataset, data: str, earlier: Earlier) -> bool:
-    """Whether the run was trained on this unsplit data: it lies in the same place, or holds most held-out images."""
-    if earlier.split and "train" in dataset.splits:
-        marks = {key[NAME_DIGITS:] for key in _keys(dataset)}
-        if 2 * sum(key[NAME_DIGITS:] in marks for key in earlier.split["val"]) > len(earlier.split["val"]):
-            return True
+    """Whether the earlier run held its val images out of this data, which may have moved or grown since."""
+    if "train" not in dataset.splits or earlier.split == {}:
+        return False
     ours, theirs = (os.path.realpath(os.path.expanduser(path)) for path in (data, earlier.data))
-    if ours == theirs:
+    folder, file = sorted((ours, theirs), key=len)  # One may name the annotation file, and the other its folder.
+    same_place = folder == file or (os.path.isfile(file) and Path(folder) in Path(file).parents[:2])
+    if earlier.split is None:
+        return same_place
+    keys, val = _keys(dataset), earlier.split["val"]
+    marks = {key[NAME_DIGITS:] for key in keys}
+    if 2 * sum(key[NAME_DIGITS:] in marks for key in val) > len(val):
         return True
-    # One may name the annotation file, and the other the folder.
-    folder, file = sorted((ours, theirs), key=len)
-    return os.path.isfile(file) and folder in (os.path.dirname(file), os.path.dirname(os.path.dirname(file)))
+    return same_place and bool(_sides(keys, earlier.split)["val"].any())
 
 
 def _keys(dataset: Dataset) -> list[str]:
@@ -108,8 +114,8 @@ def _sides(keys: list[str], saved: SavedSplit) -> dict[str, np.ndarray]:
     return {"train": is_train, "val": np.array(["val" in sides for sides in found]) & ~is_train}
 
 
-def _split_of_release(paths: list[str], unlabelled: list[str]) -> np.ndarray:
+def _split_of_release(paths: list[str], unlabelled: list[str], share: float) -> np.ndarray:
     """Up to 0.2.0 each file drew its own lot, and images without a label file took part."""
     everything = paths + unlabelled
     order = sorted(range(len(everything)), key=lambda index: _lot(stem_of(everything[index])))
-    return np.isin(np.arange(len(paths)), order[: max(1, round(VAL_SHARE * len(everything)))])
+    return np.isin(np.arange(len(paths)), order[: max(1, round(share * len(everything)))])

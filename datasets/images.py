@@ -2,7 +2,6 @@
 
 import math
 import struct
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -24,6 +23,7 @@ HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif"}
 SUFFIXES |= {".ppm", ".pgm", ".pnm", ".jp2", ".j2k", ".jpf", ".jpx", *HEIC_SUFFIXES}
 MOST_PIXELS = 250_000_000
+PILLOWS_LIMIT = 89_478_485
 TURNS = {  # What makes a picture upright, by its EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,14 +36,12 @@ TURNS = {  # What makes a picture upright, by its EXIF orientation.
 SIDEWAYS = (5, 6, 7, 8)  # The orientations that swap height and width.
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error)  # What decoders raise.
 
-if Image.MAX_IMAGE_PIXELS:  # Pillow has one limit for the whole process, and it is below a phone's largest photos.
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
-warnings.filterwarnings("ignore", "(?i).*(corrupt exif|metadata warning)", module="PIL")
-
 
 @contextmanager
 def opened(path: Path | str, page: int = 0, file: IO[bytes] | None = None) -> Iterator[Image.Image]:
     """Opens an image, or the `file` that is open on it, without decoding. Whatever goes wrong inside names the file."""
+    if Image.MAX_IMAGE_PIXELS == PILLOWS_LIMIT:  # Below a phone's largest photos. A program's own choice is kept.
+        Image.MAX_IMAGE_PIXELS = MOST_PIXELS
     try:
         if str(path).lower().endswith(HEIC_SUFFIXES):
             _register_heic(path)
@@ -54,7 +52,8 @@ def opened(path: Path | str, page: int = 0, file: IO[bytes] | None = None) -> It
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UserError(f"{path} has over {MOST_PIXELS:,} pixels, the most that can be read. Cut it up.") from None
+        most = min(MOST_PIXELS, Image.MAX_IMAGE_PIXELS or MOST_PIXELS)
+        raise UserError(f"{path} has over {most:,} pixels, the most that can be read. Cut it up.") from None
     except UnidentifiedImageError:
         raise UserError(f"{path} is not an image that Pillow can read.") from None
     except DAMAGE as error:

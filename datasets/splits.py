@@ -30,12 +30,15 @@ class RunData(NamedTuple):
     fingerprint: str  # Changes with val's images or labels, and not with their place or order.
 
 
-def training_data(config: Config, keypoints: int, earlier: Earlier | None = None) -> RunData:
-    return on_main(lambda: _training_data(config, keypoints, earlier))
+def training_data(
+    config: Config, keypoints: int, earlier: Earlier | None = None, dataset: Dataset | None = None
+) -> RunData:
+    """`dataset` is what `read_dataset` gave for these settings, if the caller has needed it already."""
+    return on_main(lambda: _training_data(config, keypoints, earlier, dataset))
 
 
-def _training_data(config: Config, keypoints: int, earlier: Earlier | None) -> RunData:
-    dataset = read_dataset(config.coco_path, config.images, keypoints=keypoints)
+def _training_data(config: Config, keypoints: int, earlier: Earlier | None, dataset: Dataset | None) -> RunData:
+    dataset = dataset or read_dataset(config.coco_path, config.images, keypoints=keypoints)
     if earlier and not earlier.resumed and not is_own_data(dataset, config.coco_path, earlier):
         earlier = None
     dataset = announce(with_val(dataset, earlier))
@@ -45,7 +48,7 @@ def _training_data(config: Config, keypoints: int, earlier: Earlier | None) -> R
     narrow = narrowed(dataset, config.classes)
     train, val = narrow.split("train", every_image=False), narrow.split("val")
     if other:
-        extra = _not_scored(other, dataset).relabelled(narrow.classes)
+        extra = not_scored(other, dataset).relabelled(narrow.classes)
         train = train.mixed_with(with_whole_points(extra, other.description), config.mix_share)
     require_boxes(train, val, dataset.description)
     for sentence in unlearnable(train, val):
@@ -60,14 +63,20 @@ def scored_table(config: Config, keypoints: int, earlier: Earlier) -> Annotation
 
 def _scored_table(config: Config, keypoints: int, earlier: Earlier) -> AnnotationTable:
     only = "" if earlier.split and config.split == "val" else config.split
-    dataset, name = read_dataset(config.coco_path, config.images, only, keypoints), config.split
-    stated, own = [each for each in SPLITS if dataset.has(each)], is_own_data(dataset, config.coco_path, earlier)
-    if len(stated) == 1 and not own and not dataset.has(name):
-        name = stated[0]
-        dataset = replace(dataset, notes=["The data is not split, so all of it is used."])
-    elif own or not dataset.has(name):
-        dataset = with_val(dataset, earlier._replace(resumed=True) if own else None)
+    dataset = read_dataset(config.coco_path, config.images, only, keypoints)
+    dataset, name = for_scoring(dataset, config.coco_path, config.split, earlier)
     return narrowed(announce(dataset), config.classes).split(name)
+
+
+def for_scoring(dataset: Dataset, data: str, name: str, earlier: Earlier) -> tuple[Dataset, str]:
+    """What `read_dataset` gave for `data`, with a val split if it needs one, and the split that stands for `name`."""
+    if is_own_data(dataset, data, earlier):
+        return with_val(dataset, earlier._replace(resumed=True)), name
+    if dataset.has(name):
+        return dataset, name
+    if len(stated := list(filter(dataset.has, SPLITS))) == 1:
+        return replace(dataset, notes=[*dataset.notes, "The data is not split, so all of it is used."]), stated[0]
+    return with_val(dataset), name
 
 
 def load_data(config: Config, keypoints: int, only: str = "") -> Dataset:
@@ -106,7 +115,7 @@ def _with_classes_of(dataset: Dataset, mix: AnnotationTable) -> Dataset:
     return _with_classes(dataset, dataset.classes + [Category(*pair) for pair in enumerate(new, first_id)])
 
 
-def _not_scored(other: Dataset, dataset: Dataset) -> AnnotationTable:
+def not_scored(other: Dataset, dataset: Dataset) -> AnnotationTable:
     """The other's training images, less the copies and augmented variants of the dataset's val and test images."""
     mix = other.split("train", every_image=False)
     table = mix.relabelled(dataset.classes)

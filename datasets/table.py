@@ -77,14 +77,16 @@ class AnnotationTable:
     def columns(self, names: Sequence[str], rows: np.ndarray) -> dict[str, Any]:
         return {name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None}
 
+    def extra_names(self) -> tuple[str, ...]:
+        return () if self.extras is None else self.extras.dtype.names or ()
+
     def extra(self, name: str) -> np.ndarray:
         """[objects], a field that was asked for, as Python objects. None where an object lacks it."""
         assert self.extras is not None, f"open the dataset with extras=({name!r},)"
         return self.extras[name]
 
     def with_extra(self, name: str, values: Iterable[object]) -> "AnnotationTable":
-        names = () if self.extras is None else self.extras.dtype.names or ()
-        columns = {each: self.extra(each) for each in names} | {name: np.fromiter(values, object)}
+        columns = {each: self.extra(each) for each in self.extra_names()} | {name: np.fromiter(values, object)}
         extras = np.empty(len(self.labels), [(each, object) for each in columns])
         for each, column in columns.items():
             extras[each] = column

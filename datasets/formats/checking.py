@@ -14,16 +14,15 @@ from ..headers import Headers, read_headers
 from ..holdout import held_out as held_out
 from ..keypoints import boxes_for_bare_points, read_points
 from ..table import AnnotationTable
-from .draft import OBJECT_FIELDS, Draft
+from .draft import LEFT_OUT, OBJECT_FIELDS, Draft
 
 ROUNDING_PIXELS = 0.51  # Overshooting an edge by less than this is the exporter's rounding, and not worth a word.
 MOST_FRACTION = 2  # No box in fractions reaches further, and no box in pixels ends so soon.
-LEFT_OUT = "-"
 
 
 def check(draft: Draft, description: str, keypoints: int = 0) -> Dataset:
     _refuse_wrong_numbers(draft)
-    headers = read_headers(draft.paths)
+    headers = read_headers(draft.paths, wanted=np.array(draft.splits) != LEFT_OUT)
     sizes = np.where(headers.sizes > 0, headers.sizes, draft.sizes().clip(min=1))
     table, warnings = tabulate(draft, sizes, keypoints)
     if (repeated := _repeated_objects(table)).any():
@@ -55,6 +54,7 @@ def check(draft: Draft, description: str, keypoints: int = 0) -> Dataset:
         draft.unlabelled,
         draft.model_labelled,
         has_own_ids=None not in draft.ids,
+        notes=draft.notes,
     )
 
 
@@ -154,8 +154,8 @@ def _without_leaks(draft: Draft, table: AnnotationTable, marks: dict[str, int], 
             splits[which] = LEFT_OUT
 
     mentions = first_of_kind(zip(draft.paths, splits.tolist(), strict=True))
-    leave_out(mentions != np.arange(len(splits)), "entries, which list an image a second time")
-    if (train := splits == "train").any() and not train.all():
+    leave_out((mentions != np.arange(len(splits))) & (splits != LEFT_OUT), "entries, which list an image a second time")
+    if (train := splits == "train").any() and np.isin(splits, ("val", "test")).any():
         photos = copies(table, marks, across=train)
         for name in ("val", "test"):
             if np.isin(photos[train], photos[splits == name]).all():  # As with `val: images/train`: it says nothing.

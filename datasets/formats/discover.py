@@ -15,13 +15,23 @@ from ...util.errors import UserError, some
 from ...util.files import UNFINISHED
 from ..dataset import Dataset
 from ..holdout import with_val
-from . import coco, voc, wheat, yolo
+from . import coco, cvat, label_studio, labelme, tables, voc, yolo
 from .checking import check
-from .listing import SPLIT_WORDS, Listing, split_in
+from .draft import Draft
+from .listing import Listing
+from .naming import LABEL_FOLDERS, split_named
+from .subsets import settle_splits
 
-# Each has `find(listing)`, which gives the files of every dataset that it recognises, and `read(files, listing)`.
-FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "Global Wheat": wheat}
-LABEL_FOLDERS = ("annotations", "labels")
+# Each has `find(listing)`, which gives the files of every dataset that it sees, and `read(files, listing, draft)`.
+FORMATS = {
+    "COCO": coco,
+    "YOLO": yolo,
+    "Pascal VOC": voc,
+    "LabelMe": labelme,
+    "CVAT XML": cvat,
+    "Label Studio JSON": label_studio,
+    "CSV": tables,
+}
 SECONDS_BETWEEN_WORDS = 10.0
 T = TypeVar("T")
 
@@ -43,9 +53,11 @@ def read_dataset(
     _refuse_unfinished(Path(listing.root))
     name, files = _choose(path, listing, data)
     if name == "COCO" and only in ("val", "test"):  # COCO's training file alone takes longer than a small evaluation.
-        files = [file for file in files if split_in(listing.relative(file)) == only] or files
-    draft = coco.read(files, listing, extras) if name == "COCO" else FORMATS[name].read(files, listing)
-    draft.extras = {name: {} for name in extras} | draft.extras
+        wanted = [file for file in files if listing.split_of_file(file) == only]
+        files = wanted or (coco.unlabelled_test(listing) if only == "test" else []) or files
+    draft = Draft(extras={each: {} for each in extras})
+    FORMATS[name].read(files, listing, draft)
+    settle_splits(draft, listing)
     return check(draft, f"{data} ({name})", keypoints)
 
 
@@ -127,7 +139,7 @@ def _dataset_root(path: Path) -> Path:
     """Annotation files often lie one folder down from the images, and from the other splits."""
     folder = path if path.is_dir() else path.parent
     name = folder.name.lower()
-    return folder.parent if name in LABEL_FOLDERS or (name in SPLIT_WORDS and path.is_file()) else folder
+    return folder.parent if name in LABEL_FOLDERS or (split_named(name) and path.is_file()) else folder
 
 
 def _choose(path: Path, listing: Listing, data: str | Path) -> tuple[str, list[str]]:
@@ -146,6 +158,6 @@ def _choose(path: Path, listing: Listing, data: str | Path) -> tuple[str, list[s
         hint = f" Unpack {archives[0]} first." if archives else ""
         raise UserError(
             f"{data} holds no annotations that can be read: COCO JSON, YOLO labels with a data.yaml, classes.txt or "
-            f"obj.names, Pascal VOC XML, or a Global Wheat CSV.{hint}"
+            f"obj.names, Pascal VOC or CVAT XML, LabelMe or Label Studio JSON, or a CSV of boxes.{hint}"
         )
     return candidates[0]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...util.errors import some
 from ...util.structures import Category, Size
 from ..geometry import Polygon, rotated_corners
 from ..table import ImageId
 
-UNSPLIT = ""
+UNSPLIT, LEFT_OUT = "", "-"  # In place of a split.
 OBJECT_FIELDS = 8
 MODEL_LABELLED = "model-labelled"  # In the description of a dataset whose boxes a model drew.
 
@@ -23,6 +24,7 @@ class Draft:
     classes: list[Category] = field(default_factory=list)
     relative: bool = False  # Boxes are fractions of the image, not pixels.
     model_labelled: bool = False
+    is_unsplit: bool = False  # It says so itself, whatever lists and folders there are.
     has_rotated_boxes: bool = False  # Then the other boxes are rotated ones at an angle of 0.
     states_stored_sizes: bool = False  # Sizes are stated before the EXIF rotation, though boxes are drawn after it.
     paths: list[str] = field(default_factory=list)
@@ -34,8 +36,11 @@ class Draft:
     keypoints: dict[int, list[float]] = field(default_factory=dict)  # By object: COCO's x, y and visibility in turn.
     corners: dict[int, Polygon] = field(default_factory=dict)  # By object: of a rotated box or a four-sided outline.
     extras: dict[str, dict[int, object]] = field(default_factory=dict)  # By the field's name, then by object.
-    unlabelled: list[str] = field(default_factory=list)  # Images that are left out because nothing labels them.
+    lists: dict[str, list[str]] = field(default_factory=dict)  # By split: the images that a description gives it.
+    bare: list[int] = field(default_factory=list)  # Images that have no label file or row: empty, or unlabelled.
+    unlabelled: list[str] = field(default_factory=list)  # Those of them that were left out of training.
     missing: dict[str, list[str]] = field(default_factory=dict)  # By split: images that are listed but not there.
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _labels: dict[str, int] = field(default_factory=dict)
 
@@ -60,9 +65,17 @@ class Draft:
         # `min` and `max` would pass over a NaN.
         extent = (min(xs), min(ys), max(xs), max(ys)) if math.isfinite(sum(xs + ys)) else [math.nan] * 4
         added = self.add_object(image, label, extent, crowd, area)
+        if len(points) == 1:
+            self.keypoints[added] = [*points[0], 2]
         if len(points) == 4:
             self.corners[added] = points
         return added
+
+    def add_polygons(self, image: int, label: int, polygons: Sequence[Polygon]) -> None:
+        """An object in one or more parts, in pixels. They are kept as COCO's `segmentation` if that was asked for."""
+        added = self.add_outline(image, label, [point for polygon in polygons for point in polygon])
+        if "segmentation" in self.extras:
+            self.extras["segmentation"][added] = [np.ravel(polygon).tolist() for polygon in polygons]
 
     def add_rotated(
         self,
@@ -95,6 +108,14 @@ class Draft:
 
     def add_missing(self, name: str, split: str) -> None:
         self.missing.setdefault(split, []).append(name)
+
+    def leave_out(self, images: Sequence[str], why: str) -> None:
+        if images:
+            self.warnings.append(f"{len(images):,} of the images {why}, and are left out: {some(images)}.")
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self.warnings[-20:]:
+            self.warnings.append(warning)
 
     def sizes(self) -> np.ndarray:
         """[images, 2], as stated."""

@@ -1,151 +1,84 @@
-"""YOLO text labels, with classes from Ultralytics' or Roboflow's data.yaml, a classes.txt or Darknet's obj.names."""
+"""YOLO text labels: a file for each image, and a row for each object."""
 
 import os
 import re
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from ...util.console import Progress
-from ...util.errors import UserError, some
-from ...util.files import read_text, read_yaml
-from ...util.structures import Category
-from .draft import MODEL_LABELLED, UNSPLIT, Draft
-from .listing import SPLIT_WORDS, Listing, folder_of, name_key, parts_of, read_lines, split_in, suffix_of
+from ...util.errors import UserError
+from ...util.files import read_text
+from ..headers import map_files
+from .draft import UNSPLIT, Draft
+from .finding import by_image, neighbours, pair_with_images, swapped
+from .listing import Listing, folder_of, head_of, is_inside
+from .naming import name_key, suffix_of
+from .yolo_description import class_lists, describe, yaml_files
 
-YAML = (".yaml", ".yml")
-NOT_LABELS = ("classes", "readme", "license", "notes")
 MOST_OVERSHOOT = 2  # Fractions beyond this can only be pixels.
+POSE_MARGIN = 0.02  # Keypoints may lie this far outside their box.
+Row = tuple[int, list[float]]  # Its line number; its class and other numbers.
 
 
 def find(listing: Listing) -> list[list[str]]:
     """Each candidate is the file that names the classes."""
-    if described := [path for path in listing.files(*YAML) if re.search(r"(?im)^\W*names\W*:", read_text(path))]:
+    if described := yaml_files(listing):
         return [[path] for path in described]
-    texts = listing.files(".txt")
-    lists = listing.files(".names", ".labels") + [path for path in texts if name_key(path) == "classes"]
-    if not lists or not any(_is_label_file(path, listing) for path in texts):
-        return []
-    # labelImg leaves a copy in each split's folder.
-    return [[path] for path in {tuple(read_lines(path)): path for path in reversed(lists)}.values()]
+    lists = class_lists(listing)
+    has_labels = lists and any(listing.has_image(path) or _has_rows(path) for path in listing.files(".txt"))
+    return [lists] if has_labels else []
 
 
-def _is_label_file(path: str, listing: Listing) -> bool:
-    if listing.has_image(path):
-        return True
-    if name_key(path).startswith(NOT_LABELS) or name_key(path) in SPLIT_WORDS:
-        return False
-    with open(path, "rb") as file:
-        return bool(re.match(rb"\W*[\d.]+(\s+[-\d.e]+){4}", file.read(200)))
+def _has_rows(path: str) -> bool:
+    return bool(re.match(rb"\W*[\d.]+([ \t,;]+[-\d.e]+){4}", head_of(path, 200)))
 
 
-def read(files: list[str], listing: Listing) -> Draft:
-    source = files[0]
-    is_yaml = suffix_of(source) in YAML
-    description = {key.lower(): value for key, value in read_yaml(Path(source)).items()} if is_yaml else {}
-    classes = _described_classes(description, source) if is_yaml else _listed_classes(source)
-    draft = Draft(classes, relative=True, model_labelled=MODEL_LABELLED in str(description.get("description")))
-    label_of = {category.id: label for label, category in enumerate(classes)}
+def read(files: list[str], listing: Listing, draft: Draft) -> None:
+    draft.relative = True
+    has_keypoints = describe(files[0], listing, draft)
+    listed = [image for images in draft.lists.values() for image in images]
+    texts = _text_files(listed, listing)
+    pairs = pair_with_images(texts, listing, draft)
+    label_files = by_image(pairs, [path for path in texts if path not in pairs and _has_rows(path)], listing, draft)
+    bare = [image for image in dict.fromkeys(listed) if image not in label_files]
+    for path in bare if listed else neighbours(list(label_files), listing):
+        draft.bare.append(draft.add_image(path, UNSPLIT))
 
-    label_files, lost = _pair_with_images(listing)
-    splits = _described_splits(description, source, listing, draft) or _guessed_splits(label_files, listing)
-    labelled_splits = {split for image, split in splits.items() if image in label_files}
-    for path in lost:
-        draft.add_missing(f"the image for {listing.relative(path)}", listing.split_of_folder(path))
-    # A test folder with no labels at all is there to be predicted, not scored.
-    splits = {image: split for image, split in splits.items() if split != "test" or split in labelled_splits}
-    with Progress("Reading labels") as progress:
-        for number, (path, split) in enumerate(splits.items()):
-            image = draft.add_image(path, split)
-            if path in label_files:
-                for label, box in _read_labels(label_files[path], label_of, "kpt_shape" in description):
-                    draft.add_object(image, label, box)
-            progress.show(number / len(splits))
-    if bare := [os.path.basename(path) for path in splits if path not in label_files]:
-        draft.warnings.append(f"{len(bare):,} of the images have no label file and count as empty: {some(bare)}.")
-    return draft
-
-
-def _listed_classes(path: str) -> list[Category]:
-    names = [line.strip() for line in read_text(path).strip().splitlines()]
-    if "" in names:
-        raise UserError(
-            f"{path} has a blank line after {names[names.index('') - 1]}. Is it a class? Remove or name it."
-        )
-    return [Category(*pair) for pair in enumerate(names)]
+    label_of = {float(category.id): label for label, category in enumerate(draft.classes)}
+    outlines = _PoseCheck()
+    all_rows = map_files(_read_rows, list(label_files.values()), "Reading labels")
+    for (found, path), rows in zip(label_files.items(), all_rows, strict=True):
+        image = draft.add_image(found, UNSPLIT, source=path)
+        for line, (category, *values) in rows:
+            if category not in label_of:
+                raise UserError(
+                    f"{path}, line {line}: class {category:g} is not among the {len(label_of)} named classes."
+                )
+            if max(values[:4]) > MOST_OVERSHOOT:
+                raise UserError(f"{path}, line {line}: YOLO wants fractions of the image, and these look like pixels.")
+            if len(values) == 4 or has_keypoints or (len(values) == 5 and 0 <= values[4] <= 1):  # The fifth is a score.
+                x, y, width, height = values[:4]
+                draft.add_object(
+                    image, label_of[category], (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+                )
+            else:
+                outlines.add(values, f"{path}, line {line}")
+                draft.add_outline(image, label_of[category], [values[i : i + 2] for i in range(0, len(values), 2)])
+    outlines.finish()
 
 
-def _described_classes(description: dict[str, Any], path: str) -> list[Category]:
-    names = description.get("names")
-    pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
-    if not pairs or not all(str(number).isdecimal() and isinstance(name, str) for number, name in pairs):
-        raise UserError(f"{path}: `names` must be a list of class names, or lines of the form `0: name`.")
-    return sorted(Category(int(number), name.strip()) for number, name in pairs)
+def _text_files(listed: list[str], listing: Listing) -> list[str]:
+    """Those that may be label files. Where a YAML leads out of the dataset's folder, they lie with its images."""
+    folders = dict.fromkeys(map(folder_of, listed))
+    away = [folder for folder in folders if not is_inside(folder, listing.image_root)]
+    texts = [] if away and len(away) == len(folders) else listing.files(".txt")
+    for folder in away:
+        place = next(filter(os.path.isdir, swapped(folder, ["images"], ["labels"])), folder)
+        names = sorted(name for name in os.listdir(place) if suffix_of(name) == ".txt" and not name.startswith("."))
+        texts += [os.path.join(place, name) for name in names]
+    return [path for path in dict.fromkeys(texts) if name_key(path) not in ("classes", "labels")]
 
 
-def _pair_with_images(listing: Listing) -> tuple[dict[str, str], list[str]]:
-    """Each image's label file, and the label files that have no image."""
-    label_files: dict[str, str] = {}
-    lost = []
-    for path in listing.files(".txt"):
-        if not _is_label_file(path, listing):
-            continue
-        image = listing.find_image(os.path.basename(path), path, listing.split_of_folder(path))
-        if image is None:
-            lost.append(path)
-        elif label_files.setdefault(image, path) != path:
-            raise UserError(
-                f"{label_files[image]} and {path} both label {image}. Remove one, or add the missing image."
-            )
-    return label_files, lost
-
-
-def _described_splits(description: dict[str, Any], source: str, listing: Listing, draft: Draft) -> dict[str, str]:
-    """Images to splits, as data.yaml says. Its paths often belong to another machine, so only their ends count."""
-    splits: dict[str, str] = {}
-    for key in sorted(description.keys() & SPLIT_WORDS, key=lambda key: SPLIT_WORDS[key] != "train"):
-        split, entries = SPLIT_WORDS[key], description[key]
-        for entry in filter(None, entries if isinstance(entries, list) else [entries]):
-            images = _images_of(str(entry), str(description.get("path", "")), split, source, listing, draft)
-            if not images and split != "test":  # Roboflow names a test folder whether or not there is one.
-                draft.warnings.append(f"{source} gives {key}: {entry}, where there are no images.")
-            if split == "val" and (shared := [image for image in images if splits.get(image) == "train"]):
-                draft.warnings.append(f"{source} puts {len(shared):,} images in both train and val. They only train.")
-            splits = dict.fromkeys(images, split) | splits
-    return dict(sorted(splits.items()))
-
-
-def _images_of(entry: str, base: str, split: str, source: str, listing: Listing, draft: Draft) -> list[str]:
-    parts = [part for part in parts_of(f"{base}/{entry}") if part not in ("", ".", "..")]
-    tails = [
-        os.path.join(root, *parts[i:]) for i in range(len(parts)) for root in (folder_of(source), listing.image_root)
-    ]
-    for place in tails or [listing.image_root]:
-        if suffix_of(place) == ".txt" and os.path.isfile(place):
-            found = {line: listing.find_image(line, place) for line in read_lines(place)}
-            for line in (line for line, image in found.items() if image is None):
-                draft.add_missing(line, split)
-            return [image for image in found.values() if image]
-        if os.path.isdir(place) and (images := [path for path in listing.images if path.startswith(place + os.sep)]):
-            return images
-    # The folder has another name here, such as `valid` for `val`.
-    return [path for path in listing.images if listing.split_of_folder(path) == (split_in(entry) or split)]
-
-
-def _guessed_splits(label_files: dict[str, str], listing: Listing) -> dict[str, str]:
-    """Every image in a folder that holds a labelled one, split by folder names or by list files."""
-    folders, listed = {folder_of(image) for image in label_files}, listing.listed_splits()
-    return {
-        image: listing.split_of_folder(label_files.get(image, image))
-        or listing.split_of_folder(image)
-        or listed.get(name_key(image), UNSPLIT)
-        for image in listing.images
-        if folder_of(image) in folders
-    }
-
-
-def _read_labels(path: str, label_of: dict[int, int], has_keypoints: bool) -> list[tuple[int, tuple[float, ...]]]:
-    """Each row's label and xyxy box, as fractions. A row is a box, perhaps with a score, or an outline."""
-    objects: list[tuple[int, tuple[float, ...]]] = []
+def _read_rows(path: str) -> list[Row]:
+    rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         words = line.split()
         if "," in line or ";" in line:  # Either they separate the numbers, or the comma is a decimal one.
@@ -154,22 +87,54 @@ def _read_labels(path: str, label_of: dict[int, int], has_keypoints: bool) -> li
         if not words or words[0].startswith("#"):
             continue
         try:
-            category, *values = map(float, words)
+            values = list(map(float, words))
         except ValueError:
-            category, values = 0, []
-        box: tuple[float, ...]
-        if len(values) in (4, 5) or (has_keypoints and len(values) > 4):
-            x, y, width, height = values[:4]
-            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        elif len(values) >= 6 and len(values) % 2 == 0:
-            box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
-        else:
+            values = []
+        if len(values) < 5:
             raise UserError(
                 f"{path}, line {number}: expected `class x y width height` or an outline, not {line[:60]!r}."
             )
-        if category not in label_of:
-            raise UserError(f"{path}, line {number}: class {words[0]} is not among the {len(label_of)} named classes.")
-        if max(box) > MOST_OVERSHOOT:
-            raise UserError(f"{path}, line {number}: YOLO wants fractions of the image, and these look like pixels.")
-        objects.append((label_of[int(category)], box))
-    return objects
+        rows.append((number, values))
+    return rows
+
+
+class _PoseCheck:
+    """Refuses long rows that are no outlines. A box and its keypoints can have just as many numbers."""
+
+    def __init__(self) -> None:
+        self._length, self._all_fit, self._example = 0, True, ""
+
+    def add(self, values: list[float], place: str) -> None:
+        if len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2} and any(values[6::3]):
+            self._refuse(place)
+        if len(values) % 2 or max(values) > MOST_OVERSHOOT:
+            raise UserError(
+                f"{place} is neither a box, with or without a score, nor an outline in fractions. "
+                f"If it is a pose, give kpt_shape in data.yaml."
+            )
+        # Without visibility flags it takes all the rows to tell: they have one length, and their points lie in their
+        # boxes, while as an outline some would have a spike, out to the point that is really a width and a height.
+        self._length = self._length or len(values)
+        self._all_fit = (
+            self._all_fit and len(values) == self._length and any(_fits_box(values, step) for step in (2, 3))
+        )
+        if self._all_fit and not _is_in_box(values[2:4], values):
+            self._example = self._example or place
+
+    def finish(self) -> None:
+        if self._all_fit and self._example:
+            self._refuse(self._example)
+
+    def _refuse(self, place: str) -> None:
+        raise UserError(f"{place} looks like a box with keypoints, not an outline. If so, give kpt_shape in data.yaml.")
+
+
+def _fits_box(values: list[float], step: int) -> bool:
+    """Whether a row can be a box inside the image, and then points inside the box, each of `step` numbers."""
+    inside = all(abs(centre - 0.5) + side / 2 <= 0.5 + POSE_MARGIN for centre, side in (values[0:3:2], values[1:4:2]))
+    points = (values[i : i + 2] for i in range(4, len(values), step))
+    return inside and (len(values) - 4) % step == 0 and all(_is_in_box(each, values) for each in points if any(each))
+
+
+def _is_in_box(point: Sequence[float], box: Sequence[float]) -> bool:
+    return all(abs(point[axis] - box[axis]) <= box[axis + 2] / 2 + POSE_MARGIN for axis in (0, 1))
