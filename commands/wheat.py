@@ -32,7 +32,7 @@ def score(parser: Parser, argv: Sequence[str]) -> None:
     args = _read_with_detector(parser, argv, "classes")
 
     from ..datasets.formats.discover import load_dataset
-    from ..datasets.loading.detection import narrowed
+    from ..datasets.splits import narrowed
     from ..projects.wheat import competition
     from ..workflows.api import load
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ..util.files import write_json
+from ..util.files import completing, write_json
 from .formats.writing import require_empty
 from .scoring.evaluator import as_keypoints
 
@@ -20,6 +20,11 @@ def generate_shapes(
 ) -> None:
     """With `quads`, every object is a tilted quadrilateral with its corners as keypoints, clockwise from top left."""
     require_empty(folder)
+    with completing(folder):
+        _write_splits(folder, train, val, size, quads)
+
+
+def _write_splits(folder: Path, train: int, val: int, size: tuple[int, int], quads: bool) -> None:
     for split, count in (("train", train), ("val", val)):
         (folder / f"{split}2017").mkdir(parents=True)
         images: list[dict[str, Any]] = []

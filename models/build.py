@@ -16,7 +16,8 @@ from .wbdetr import build_wbdetr
 # The CNNs are imported when they are asked for, because torchvision takes a second.
 
 
-def _detr(config: Config, num_classes: int, element: Element) -> Detector:
+def build_detr(config: Config, num_classes: int, element: Element) -> Detector:
+    """`--model detr`: WB-DETR, with or without a ViT beside it, or DETR itself."""
     if config.get("vit", "none") != "none":
         return build_with_vit(config, num_classes, element)
     if config.of(TransformerSettings).backbone != "resnet50":
@@ -41,7 +42,7 @@ def _wheatlo(config: Config, num_classes: int, element: Element) -> Detector:
 
 
 MODELS: dict[str, Callable[[Config, int, Element], Detector]] = {
-    "detr": _detr,
+    "detr": build_detr,
     "retinanet": _retinanet,
     "wheatlo": _wheatlo,
 }

@@ -1,16 +1,12 @@
-"""A detector's data, from its settings to its loaders."""
+"""From a detector's settings and tables to its loaders."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ...settings.config import Config
-from ...util.errors import UserError, some, suggestion
-from ..formats.checking import Dataset
-from ..formats.discover import load_dataset
-from ..keypoints import mirror_order, with_whole_points
+from ..keypoints import mirror_order
 from ..table import AnnotationTable
 from .augment import (
     DETR_MAX_ZOOM,
@@ -29,26 +25,6 @@ from .loaders import EvalLoader, TrainLoader
 from .render import Renderer
 
 CANVAS_STEP = 32  # A mosaic's sides are multiples of the model's stride, or of this.
-
-
-def load_data(config: Config, keypoints: int, only: str = "") -> Dataset:
-    return narrowed(load_dataset(config.coco_path, config.images, only, keypoints), config.classes)
-
-
-def narrowed(dataset: Dataset, names: str) -> Dataset:
-    """The dataset as a detector sees it: every object with its points, and only the named classes, if any are named."""
-    known = [category.name for category in dataset.classes]
-    wanted = [name.strip(" '[]") for name in names.split(",") if name.strip()]  # A YAML list arrives as its text.
-    for name in wanted:
-        if name.casefold() not in map(str.casefold, known):
-            hint = suggestion(name, known)
-            raise UserError(f"--classes names {name}, and {dataset.description} has {some(known, 20)}.{hint}")
-    classes = [each for each in dataset.classes if each.name.casefold() in map(str.casefold, wanted)]
-    tables = {name: table.relabelled(classes) if wanted else table for name, table in dataset.splits.items()}
-    tables = {
-        name: with_whole_points(table, f"the {name} split of {dataset.description}") for name, table in tables.items()
-    }
-    return replace(dataset, classes=classes or dataset.classes, splits=tables)
 
 
 def _resize(table: AnnotationTable, config: Config) -> Resize:

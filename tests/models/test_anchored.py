@@ -29,10 +29,12 @@ from torchvision.ops import box_iou
 
 import wbdetr as api
 from wbdetr import build_model
-from wbdetr.datasets.loading.detection import build_augment, load_data, train_loader
+from wbdetr.datasets.loading.detection import train_loader
+from wbdetr.datasets.splits import load_data
 from wbdetr.datasets.statistics import fit_anchors
 from wbdetr.models.baselines.darknet import Darknet53
 from wbdetr.models.boxes import to_corners
+from wbdetr.settings.baselines import WheatloSettings
 from wbdetr.settings.resolve import read_settings
 from wbdetr.training.optimiser import Optimiser
 from wbdetr.util.structures import ImageBatch, Instances
@@ -90,7 +92,7 @@ def test_retinanet_starts_from_imagenet_with_its_batch_norm_left_alone(shapes):
 
 
 def test_wheatlo_has_five_outputs_for_each_of_its_five_anchors_and_darknets_size():
-    model = api.build_model(api.Config(**read_settings("wheatlo")), 1)
+    model = api.build_model(api.Config.selected(read_settings("wheatlo")), 1)
     assert model.sides.tolist() == [[21, 24], [36, 31], [49, 34], [12, 23], [76, 40]]
     assert model.detect[-1].out_channels == 25
     assert sum(parameter.numel() for parameter in model.darknet.parameters()) == 40_584_928
@@ -144,8 +146,8 @@ def test_wheatlos_two_stages_change_the_images_the_augmentation_and_the_weights(
     )
     first_stage = loader.steps(0, 0, lambda _: 0.0)
     assert sorted(image for (batch,) in first_stage for image in batch.ids) == [1, 2, 3, 4]
-    augment = build_augment(table, config)
-    for progress, share in ((0.2, 0.5), (0.4, 0.8)):
+    for stage, share in ((loader.first, 0.5), (loader.second, 0.8)):
+        augment, progress = stage.planner.augment, 0.0
         changed = [augment(0, Random(seed), progress) != augment.base(0) for seed in range(500)]
         assert np.mean(changed) == pytest.approx(share, abs=0.06)
 
@@ -163,7 +165,7 @@ def test_anchors_are_fitted_to_the_data_or_read_as_people_type_them(shapes, tmp_
     assert np.allclose(fit_anchors(sides), kinds, rtol=0.03)
     (tmp_path / "listed.yaml").write_text("anchors: [[21, 24], [36, 31]]\n")
     for typed in ("21x24,36x31", "21,24 36,31", read_settings("listed.yaml")["anchors"]):
-        assert api.Config(anchors=typed).anchor_sides() == [(21, 24), (36, 31)]
+        assert WheatloSettings(anchors=typed).anchor_sides() == [(21, 24), (36, 31)]
     assert wbdetr(data=shapes, anchors="21x24,36", **TINY_WHEATLO) == 2
     assert wbdetr(data=shapes, **TINY_WHEATLO | {"classes": ""}) == 2 and "--classes" in capsys.readouterr().err
 

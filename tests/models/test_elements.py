@@ -14,10 +14,11 @@ from PIL import Image, ImageDraw
 import wbdetr as api
 from wbdetr.datasets.geometry import polygon_iou
 from wbdetr.datasets.keypoints import mirror_order
-from wbdetr.datasets.loading.detection import build_augment, load_data
+from wbdetr.datasets.loading.detection import build_augment
 from wbdetr.datasets.loading.render import Renderer
 from wbdetr.datasets.scoring.points import PointEvaluator, QuadEvaluator
 from wbdetr.datasets.shapes import generate_shapes
+from wbdetr.datasets.splits import load_data
 from wbdetr.datasets.tiles import cut_into_tiles
 from wbdetr.util.structures import Instances
 

@@ -122,7 +122,11 @@ def test_attention_in_pieces(mask, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("settings", [{"N": 2, "position_embedding": "sine1d"}, BOX_AWARE | {"position_embedding": "local"}], ids=["detr", "box_aware"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"N": 2, "position_embedding": "sine1d"}, BOX_AWARE | {"position_embedding": "local"}],
+    ids=["detr", "box_aware"],
+)
 @pytest.mark.parametrize("exporting", [False, True])
 def test_the_fast_paths_together_give_what_the_plain_modules_do(settings, exporting, monkeypatch):
     model, images = shaken(tiny_model(dropout=0, **settings)), ImageBatch.of([noise(70, 90), noise(50, 101)])
