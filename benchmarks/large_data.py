@@ -3,17 +3,22 @@
 import json
 import multiprocessing
 import os
+import random
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from harness import generated_table, peak_gigabytes, print_table
 from workloads import write_photo
 
 from wbdetr import Config
+from wbdetr.datasets import headers
 from wbdetr.datasets.formats.discover import open_dataset
 from wbdetr.datasets.loading.detection import train_loader
 from wbdetr.datasets.scoring.boxes import BoxEvaluator
@@ -73,14 +78,33 @@ def yolo_folder(folder: Path) -> None:
     link_photos(folder / "images", [f"{number}.jpg" for number in range(100_000)])
     (folder / "labels").mkdir()
     for number in range(100_000):
-        (folder / f"labels/{number}.txt").write_text("0 0.512345 0.412345 0.212345 0.112345\n" * (1 + number % 13))
+        rows = (f"0 {random.random():.6f} {random.random():.6f} 0.212345 0.112345\n" for _ in range(1 + number % 13))
+        (folder / f"labels/{number}.txt").write_text("".join(rows))
     (folder / "classes.txt").write_text("thing\n")
     started = time.perf_counter()
     open_dataset(folder)
     print(f"A YOLO folder of 100,000 images and 700,000 boxes: {time.perf_counter() - started:.0f} s to open.\n")
 
 
+def slow_disk(folder: Path) -> None:
+    """COCO's number of images, on a file system where each open takes 20 ms and each stat 2 ms."""
+    names = [f"{number}.jpg" for number in range(123_000)]
+    link_photos(folder / "images", names)
+    paths = [str(folder / "images" / name) for name in names]
+    time.sleep(headers.SETTLED_SECONDS)
+
+    def delayed(call: Callable, seconds: float) -> Callable:
+        return lambda *arguments, **options: time.sleep(seconds) or call(*arguments, **options)
+
+    with patch("builtins.open", delayed(open, 0.02)), patch("os.stat", delayed(os.stat, 0.002)):
+        for launch in ("first launch", "requeue"):
+            started = time.perf_counter()
+            headers.read_headers(paths, np.ones(len(paths), dtype=bool))
+            print(f"123,000 headers on a slow disk, {launch}: {time.perf_counter() - started:.0f} s.")
+
+
 if __name__ == "__main__":
-    for part in (coco_train, yolo_folder):
+    for part in (coco_train, yolo_folder, slow_disk):
         with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CACHE_HOME"] = os.path.join(scratch, ".cache")
             part(Path(scratch))

@@ -20,8 +20,9 @@ def run(argv: Sequence[str]) -> int:
 
     from ..datasets.splits import load_data
     from ..models.build import build_element
+    from ..util.console import warn
     from ..util.files import new_folder, replacing
-    from ..workflows.inspect import describe, sample_sheet
+    from ..workflows.inspect import describe, examine, sample_sheet
 
     dataset = load_data(config, build_element(config).keypoints)
     print(describe(dataset))
@@ -30,7 +31,10 @@ def run(argv: Sequence[str]) -> int:
         with replacing(folder / "samples.jpg") as file:
             picture.save(file, "JPEG", quality=90)
         print(f"\nSamples, each plain row above its augmented one: {folder / 'samples.jpg'}")
-    if problems := dataset.problems():
+    problems, warnings = examine(dataset, config.tile)
+    for warning in warnings:
+        warn(warning)
+    if problems:
         raise UserError("\n".join(problems))
-    print("The warnings are above." if dataset.warnings else "No problems found.")
+    print("The warnings are above." if dataset.warnings or warnings else "No problems found.")
     return 0

@@ -7,15 +7,19 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
+from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from ..util.errors import UserError
 from .headers import map_files, short_hash
 from .images import opened, upright_rgb
 from .table import AnnotationTable
 
-MOST_ALIKE_BY_LABELS = 8  # More images with the very same boxes are a fixed camera's, not copies.
+MOST_ALIKE = 8  # More images with the same boxes are a fixed camera's, not copies.
+SAME_PLACE = 0.004  # Of an image's side: what rounding the boxes of a resized copy moves them by.
+THUMBNAIL_SIDE, COMPRESSION_LEVELS = 16, 7
 MOST_VARIANTS = 32  # More files under one name are a numbered series, as in `cat (1)` to `cat (500)`.
 ROBOFLOW_ENDING = re.compile(r"(?i)(_(jpe?g|png|bmp|tiff?|webp|heic))*(\.rf\.[0-9a-z]+)(_.*)?$")
 CHANGE = (
@@ -38,32 +42,80 @@ def first_of_kind(keys: Iterable[Hashable]) -> np.ndarray:
 def merged(*groupings: np.ndarray) -> np.ndarray:
     """Group numbers, such that items which are together in any of the results of `first_of_kind` stay together."""
     count = len(groupings[0])
-    links = np.tile(np.arange(count), len(groupings)), np.concatenate(groupings)
-    return connected_components(coo_array((np.ones(len(links[0])), links), shape=(count, count)), directed=False)[1]
+    return _components(count, np.stack([np.tile(np.arange(count), len(groupings)), np.concatenate(groupings)]))
+
+
+def _components(count: int, links: np.ndarray) -> np.ndarray:
+    """[count], the group of each item, given links [2, n] between them."""
+    graph = coo_array((np.ones(links.shape[1]), tuple(links)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
 
 
 def copies(table: AnnotationTable, marks: Mapping[str, int], across: np.ndarray | None = None) -> np.ndarray:
-    """[images], group numbers that images with the same path or the same pixels share.
+    """[images], group numbers that the copies of one image share, also if they were resized or saved again.
 
-    Only suspects are decoded: images of one size whose files end alike or whose boxes are the same. With `across`
-    [images], only copies between the true and the false images are looked for.
+    Only suspects are decoded: images whose files end alike, or whose boxes are the same. With `across` [images], only
+    copies between the true and the false images are looked for.
     """
-    paths, sizes = table.paths.tolist(), table.sizes @ [1 << 32, 1]
-    by_path, labels = first_of_kind(paths), table.label_hashes()
-    sides = np.ones(len(paths), dtype=bool) if across is None else across
-
-    def suspects(keys: np.ndarray, most: int) -> np.ndarray:
-        _, groups = np.unique(keys ^ sizes, return_inverse=True)
-        files, members, true = (
-            np.bincount(groups, each)[groups] for each in (by_path == np.arange(len(keys)), None, sides)
-        )
-        return (keys != 0) & (files > 1) & (files <= most) & ((across is None) | ((true > 0) & (true < members)))
-
-    by_mark = suspects(np.array([marks[path] for path in paths], dtype=np.int64), len(paths))
-    chosen = np.flatnonzero(by_mark | suspects(labels, MOST_ALIKE_BY_LABELS))
+    paths = table.paths.tolist()
+    by_path = first_of_kind(paths)
+    keys = np.array([marks[path] for path in paths], dtype=np.int64) ^ (table.sizes @ [1 << 32, 1])
+    groups = np.unique(keys, return_inverse=True)[1]
+    suspect = np.bincount(groups, by_path == np.arange(len(paths))) > 1
+    if across is not None:
+        suspect &= (np.bincount(groups, across) > 0) & (np.bincount(groups, ~across) > 0)
+    chosen = np.flatnonzero(suspect[groups])
     by_pixels = np.arange(len(paths))
     by_pixels[chosen] = chosen[first_of_kind(_pixel_hashes([paths[image] for image in chosen]))]
-    return merged(by_path, by_pixels)
+
+    known = merged(by_path, by_pixels)
+    pairs = [(a, b) for a, b in _labelled_alike(table, across) if known[a] != known[b]]
+    wanted = sorted({paths[image] for pair in pairs for image in pair})
+    small = dict(zip(wanted, map_files(_thumbnail_or_blank, wanted, "Looking for copies"), strict=True))
+    links = [(a, b) for a, b in pairs if look_alike(small[paths[a]], small[paths[b]])]
+    return _components(known.max(initial=0) + 1, known[np.array(links, dtype=np.int64).reshape(-1, 2).T])[known]
+
+
+def _labelled_alike(table: AnnotationTable, across: np.ndarray | None) -> list[tuple[int, int]]:
+    """Pairs of images with the same classes, whose boxes lie alike as fractions of the image."""
+    owners, counts = table.owners(), np.diff(table.offsets)
+    labelled = np.flatnonzero(counts)
+    places = table.boxes / np.tile(table.sizes[:, ::-1], 2)[owners]
+    means = [np.bincount(owners, column, len(table))[labelled] / counts[labelled] for column in places.T]
+    classes = np.bincount(owners, np.sqrt(table.labels + 2), len(table))[labelled]
+    summaries = np.column_stack([*means, classes])
+    # A search among thousands of equal points would take their number squared.
+    _, kinds, alike = np.unique(summaries @ np.sqrt([2, 3, 5, 7, 11]), return_inverse=True, return_counts=True)
+    images, summaries = labelled[alike[kinds] <= MOST_ALIKE], summaries[alike[kinds] <= MOST_ALIKE]
+    asking = np.ones(len(images), dtype=bool) if across is None else across[images]
+    asked = asking if across is None else ~asking
+    if not asking.any() or not asked.any():
+        return []
+    gaps, nearest = KDTree(summaries[asked]).query(
+        summaries[asking], MOST_ALIKE, p=np.inf, distance_upper_bound=SAME_PLACE
+    )
+    rows, columns = np.nonzero(np.isfinite(gaps) & np.isinf(gaps[:, -1:]))
+    first, second = images[asking][rows], images[asked][nearest[rows, columns]]
+    return list(zip(first[first != second].tolist(), second[first != second].tolist(), strict=True))
+
+
+def thumbnail(path: str) -> np.ndarray:
+    """[THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3] bytes. The whole file is decoded, so any damage shows."""
+    with opened(path) as image:
+        image.draft(None, (256, 256))
+        return np.asarray(upright_rgb(image).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR))
+
+
+def _thumbnail_or_blank(path: str) -> np.ndarray:
+    try:
+        return thumbnail(path)
+    except UserError:
+        return np.zeros((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), dtype=np.uint8)
+
+
+def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two thumbnails differ by no more than compression would make them, and far less than they show."""
+    return bool(np.abs(a.astype(int) - b).max() < min(COMPRESSION_LEVELS, np.ptp(a, axis=(0, 1)).max() / 8))
 
 
 def _pixel_hashes(paths: Sequence[str]) -> Iterable[Hashable]:

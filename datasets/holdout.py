@@ -82,7 +82,9 @@ def is_own_data(dataset: Dataset, data: str, earlier: Earlier) -> bool:
         return False
     ours, theirs = (os.path.realpath(os.path.expanduser(path)) for path in (data, earlier.data))
     folder, file = sorted((ours, theirs), key=len)  # One may name the annotation file, and the other its folder.
-    same_place = folder == file or (os.path.isfile(file) and Path(folder) in Path(file).parents[:2])
+    same_place = bool(earlier.data) and (
+        folder == file or (os.path.isfile(file) and Path(folder) in Path(file).parents[:2])
+    )
     if earlier.split is None:
         return same_place
     keys, val = _keys(dataset), earlier.split["val"]

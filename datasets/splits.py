@@ -53,6 +53,9 @@ def _training_data(config: Config, keypoints: int, earlier: Earlier | None, data
     require_boxes(train, val, dataset.description)
     for sentence in unlearnable(train, val):
         warn(sentence)
+    learned = {train.classes[label].name for label in np.unique(np.concatenate([train.labels, val.labels]))}
+    if unused := [category.name for category in train.classes if category.name not in learned]:
+        say(f"These classes have no boxes, so the model will never find them: {some(unused, 20)}.")
     return RunData(train, val, dataset.automatic_split, fingerprint(val, dataset.marks))
 
 

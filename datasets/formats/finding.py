@@ -14,22 +14,31 @@ from .listing import Listing, folder_of
 from .naming import DERIVED, IMAGE_FOLDERS, LABEL_FOLDERS, MERE_FILLER, name_key, parts_of, split_named, suffix_of
 
 
-def find_images(names: Sequence[str], source: str, split: str, listing: Listing, draft: Draft) -> list[str | None]:
+def find_images(
+    names: Sequence[str], source: str, split: str, listing: Listing, draft: Draft, any_suffix: bool = False
+) -> list[str | None]:
     """The image that the annotation file `source` means by each name, which may be a path on another machine."""
-    by_stated_folder = defaultdict(list)
+    by_stated_folder: dict[str, dict[int, str]] = defaultdict(dict)
     for index, name in enumerate(names):
-        by_stated_folder[name[: max(name.rfind("/"), name.rfind("\\")) + 1]].append(index)
+        cut = max(name.rfind("/"), name.rfind("\\")) + 1
+        by_stated_folder[name[:cut]][index] = name[cut:]
     found: list[str | None] = [None] * len(names)
-    keys = list(map(name_key, names))
-    for stated, indices in by_stated_folder.items():
-        wanted = {keys[index] for index in indices}
-        for folder in _folders(stated.replace("\\", "/"), wanted, source, split, listing, draft):
+    for stated, files in by_stated_folder.items():
+        keys = list(map(name_key, files.values()))
+        for folder in _folders(stated.replace("\\", "/"), set(keys), source, split, listing, draft):
             images = listing.images_in(folder)
-            # Where photos and masks lie side by side, the suffix is all that tells them apart.
-            shared_stems = any(len(paths) > 1 for paths in images.values())
-            for index in indices:
-                if paths := images.get(keys[index]):
-                    found[index] = _pick(paths, names[index][len(stated) :], source) if shared_stems else paths[0]
+            hits = [
+                (index, name, images[key])
+                for (index, name), key in zip(files.items(), keys, strict=True)
+                if key in images
+            ]
+            # Another suffix passes if all were converted. It never does where photos and masks lie side by side.
+            exact = any(len(paths) > 1 for paths in images.values()) or (
+                not any_suffix and any(suffix_of(paths[0]) == suffix_of(name) for _, name, paths in hits)
+            )
+            for index, name, paths in hits:
+                is_stated = paths[0].endswith(os.sep + name)
+                found[index] = _pick(paths, name, source) if exact and not is_stated else paths[0]
     return found
 
 
@@ -42,7 +51,8 @@ def pair_with_images(
         by_folder[folder_of(path)].append(path)
     pairs = {}
     for folder, paths in by_folder.items():
-        found = find_images(list(map(name_of, paths)), paths[0], listing.split_of_folder(folder), listing, draft)
+        names, split = list(map(name_of, paths)), listing.split_of_folder(folder)
+        found = find_images(names, paths[0], split, listing, draft, any_suffix=True)
         pairs |= {path: image for path, image in zip(paths, found, strict=True) if image}
     return pairs
 
@@ -91,7 +101,9 @@ def swapped(folder: str, old: Sequence[str], new: Sequence[str]) -> list[str]:
 
 def _pick(paths: list[str], name: str, source: str) -> str | None:
     if suffix_of(name) in SUFFIXES:
-        paths = [path for path in paths if suffix_of(path) == suffix_of(name)]
+        paths = [
+            path for path in paths if suffix_of(path).replace("jpeg", "jpg") == suffix_of(name).replace("jpeg", "jpg")
+        ]
     for same in (os.path.basename, lambda path: os.path.splitext(os.path.basename(path))[0]):
         paths = [path for path in paths if same(path) == same(name)] or paths
     if len(paths) > 1:
@@ -143,6 +155,7 @@ def _folders(stated: str, wanted: set[str], source: str, split: str, listing: Li
         shared_tail,
         lambda folder: bool(split) and listing.split_of_folder(folder) == split,
         lambda folder: all(map(is_plain, own_parts(folder))),
+        lambda folder: own_parts(folder) == [name_key(source).rpartition("_")[2]],  # COCO's train2017
         lambda folder: len(os.path.commonpath([folder, home])) if not listing.images_are_given else 0,
     ):
         best = max(map(merit, folders), default=0)
@@ -150,6 +163,7 @@ def _folders(stated: str, wanted: set[str], source: str, split: str, listing: Li
     folders = list({os.path.realpath(each): each for each in folders}.values())
     _refuse_namesakes(folders, wanted, source, listing)
     strange = [each for each in folders if own_parts(each) and not any(map(is_plain, own_parts(each)))]
+    strange += [each for each in folders if split and listing.split_of_folder(each) not in (split, "")]
     if strange and not named and not listing.images_are_given:
         draft.warn_once(f"The images are taken from {some(strange)}, by their names alone. --images would confirm it.")
     return folders

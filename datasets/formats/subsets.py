@@ -72,8 +72,7 @@ def _by_folders(draft: Draft, listing: Listing, listed: bool) -> None:
             )
     stated = set(draft.splits)
     for image, split in named.items():
-        # The lists are complete for the splits that they give, and the YAML's for all.
-        draft.splits[image] = UNSPLIT if split in stated or draft.lists else split
+        draft.splits[image] = UNSPLIT if split in stated else split  # A list is complete for the split that it gives.
     if listed or "train" in draft.splits:
         strays = [image for image in rest if draft.splits[image] == UNSPLIT]
         for image in strays:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...util.errors import UserError, some
-from ...util.files import read_text, read_yaml
+from ...util.files import read_json, read_text, read_yaml
 from ...util.structures import Category
 from ..copies import comparable
 from ..images import SUFFIXES
@@ -14,6 +14,7 @@ from .draft import MODEL_LABELLED, Draft
 from .finding import find_images
 from .listing import Listing, folder_of, head_of, is_inside, read_lines, walk
 from .naming import SPLIT_WORDS, name_key, parts_of, split_in, suffix_of
+from .parsing import reading
 
 YAML = (".yaml", ".yml")
 CLASS_LISTS = ("classes", "labels", "_classes")
@@ -44,6 +45,7 @@ def describe(source: str, listing: Listing, draft: Draft) -> bool:
         for path in dict.fromkeys([source, *class_lists(listing)])
         if suffix_of(path) not in YAML
     }
+    lists |= {path: _noted_classes(path) for path in listing.files(".json") if name_key(path) == "notes"}
     if suffix_of(source) in YAML:
         description, text = _read_description(source), read_text(source)
         draft.model_labelled, draft.is_unsplit = MODEL_LABELLED in text, UNSPLIT_NOTE in text
@@ -94,6 +96,13 @@ def _listed_classes(path: str) -> list[Category]:
             f"{path} has a blank line after {names[names.index('') - 1]}. Is it a class? Remove or name it."
         )
     return [Category(*pair) for pair in enumerate(names)]
+
+
+def _noted_classes(path: str) -> list[Category]:
+    """Label Studio names the classes a second time, in notes.json."""
+    with reading(path, "Label Studio's notes"):
+        entries = read_json(Path(path))["categories"] if b"Label Studio" in head_of(path) else ()
+        return [Category(int(entry["id"]), entry["name"].strip()) for entry in entries]
 
 
 def _described_classes(names: Any, path: str) -> list[Category]:
