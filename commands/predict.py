@@ -78,7 +78,9 @@ def _parser() -> Parser:
     parser.add_argument("--attention", action="store_true", help="also draw the decoder's attention and the LIE gate")
     parser.add_argument("--no_draw", action="store_true", help="write no drawn copies")
     parser.add_argument("--no_captions", action="store_true", help="draw colours and a legend, with no names or scores")
-    parser.add_named_settings("Settings", "output_dir", "image_size", "max_size", "device", "precision", "compile")
+    parser.add_named_settings(
+        "Settings", "output_dir", "image_size", "max_size", "device", "precision", "compile", "runtime"
+    )
     return parser
 
 

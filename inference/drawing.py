@@ -163,7 +163,8 @@ def _paste_label(picture: Image.Image, mask: Image.Image, corner: tuple[int, int
 
 def _legend(counts: Counter[tuple[str, Colour]], width: int, font_size: int) -> Image.Image:
     """Each class's name and count on its colour, the commonest first, in rows no wider than `width`."""
-    gap, labels = font_size // 3, []
+    gap = font_size // 3
+    labels: list[tuple[Image.Image, tuple[int, int], Colour]] = []
     x, y, right = gap, gap, 0
     for (name, colour), count in counts.most_common():
         masks = [lettering(f"{count} ×", font_size), _fitted_lettering(name, font_size, width - 5 * font_size)]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from ..datasets import images
-from ..datasets.formats.listing import suffix_of, walk
+from ..datasets.formats.listing import walk
+from ..datasets.formats.naming import suffix_of
 from ..util.errors import UserError
 from . import video
 from .cameras import live_source
@@ -37,7 +39,11 @@ def list_files(paths: Iterable[str | os.PathLike[str]], videos: bool = False) ->
         if not inside:
             raise UserError(f"There are no images in {path}.")
         files += sorted(inside, key=_numbers_in_order)
-    return list({os.path.abspath(file): file for file in files}.values())
+    by_place: dict[tuple[str, str], str] = {}
+    real_folder = cache(os.path.realpath)  # A link to a folder shows the same files again.
+    for file in files:
+        by_place.setdefault((real_folder(os.path.dirname(file)), os.path.basename(file)), file)
+    return list(by_place.values())
 
 
 def is_video(source: object) -> bool:

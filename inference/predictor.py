@@ -248,7 +248,7 @@ class Predictor:
         found = tiles[0] if item.windows is None else merge_tiles(tiles, item.windows)
         assert found.scores is not None
         labels = found.labels.numpy()
-        keep = found.scores.numpy() >= least[labels]
+        keep = (found.scores.numpy() >= least[labels]) & np.isfinite(found.boxes.numpy()).all(1)
 
         def kept(column: Tensor) -> Tensor:
             return torch.from_numpy(column.numpy()[keep])

@@ -22,6 +22,9 @@ def undiscounted(threshold: float, no_object_weight: float) -> float:
 
 
 class Tracker:
+    _last_boxes: np.ndarray
+    _last_lanes: np.ndarray
+
     def __init__(self, least_by_id: dict[int, float]) -> None:
         """Takes each class's threshold."""
         self._library = import_extra("trackers", "track").CBIoUTracker()

@@ -129,7 +129,7 @@ class Video:
             raise UserError(f"{self.name} has no frame that can be decoded.")
         if self.live:
             return
-        if reached < self.duration - max(SLACK_SECONDS, SLACK_FRAMES / self.rate):
+        if reached < self.duration - max(SLACK_SECONDS, SLACK_FRAMES / float(self.rate)):
             raise UserError(f"{self.name} is cut short: it has {reached:.1f} of its {self.duration:.1f} seconds.")
         if container.format.name == "mpegts" and all(container.size % size for size in TRANSPORT_PACKETS):
             raise UserError(f"{self.name} is cut short, after {count:,} frames.")  # It states no length.

@@ -150,3 +150,18 @@ def test_a_full_disk_leaves_valid_files(predict, monkeypatch, capsys):
     assert predict("in", "--no_draw") == 2
     assert 3 < len(entries()) < 12 and f"keeps the first {len(entries())} results" in capsys.readouterr().err
     assert Path("out", UNFINISHED).exists()
+
+
+def test_a_count_that_the_queries_cap_is_pointed_out_once(predict, capsys):
+    for name in ("a.png", "b.png"):
+        Image.fromarray(scene(*((x, y, 0, 255) for x in range(0, 70, 14) for y in (0, 20)))).save(name)
+    assert predict("a.png", "b.png") == 0 and capsys.readouterr().err.count("fills all 10 queries") == 1
+
+
+def test_a_file_comes_once_however_it_is_reached(predict):
+    photos(2)
+    os.symlink("in", "link")
+    assert predict("in", "link", "./in/1.png") == 0 and [entry["file"] for entry in entries()] == [
+        "in/0.png",
+        "in/1.png",
+    ]

@@ -85,9 +85,18 @@ def test_a_trained_model_finds_the_same_alone_and_padded(detector, photo):
     torch.testing.assert_close([each[0, :10] for each in padded], [each[0, :10] for each in alone], atol=1e-4, rtol=0)
 
 
+def test_each_object_comes_once_and_load_filters_classes(detector, learned, photo):
+    found = detector.predict(photo, threshold=0)
+    assert len(found.boxes.unique(dim=0)) == len(found) == detector.config.num_queries
+    chosen = api.load(learned[1], precision="fp32", device="cpu", classes=[found[0].name], threshold=0)
+    assert chosen.predict(photo).to_list() == found[found[0].name].to_list() != found.to_list()
+
+
 def test_predict_and_eval_agree(detector, learned, photo, tmp_path):
     assert wbdetr("--eval", resume=learned[1], precision="fp32", output_dir="out") == 0
-    rows = [row for row in json.loads((tmp_path / "out/detections.json").read_text()) if row["image_id"] == 1][:10]
+    rows = [row for row in json.loads((tmp_path / "out/detections.json").read_text()) if row["image_id"] == 1]
+    boxes = [row["bbox"] for row in rows]
+    rows = [row for place, row in enumerate(rows) if row["bbox"] not in boxes[:place]][:10]  # Without AP's runners-up.
     found = detector.predict(photo, threshold=0)
     assert found.scores[:10].tolist() == pytest.approx([row["score"] for row in rows], abs=1e-4)
     assert found.boxes[0, :2].tolist() == pytest.approx(rows[0]["bbox"][:2], abs=0.01)

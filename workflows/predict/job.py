@@ -73,7 +73,7 @@ class PredictionJob:
         self.tally = Tally()
         self.failures: list[UserError] = []
         self._stems, self._stop = UniqueStems(), StopRequest()
-        self._pre_labels = PreLabels(predictor.classes)
+        self._pre_labels, self._was_full = PreLabels(predictor.classes), False
 
     def run(self, inputs: list[str]) -> None:
         """If it is stopped, it saves what is done, leaves the folder marked as unfinished, and raises `Interrupted`."""
@@ -157,7 +157,14 @@ class PredictionJob:
         if self.options.dataset_format:
             self._pre_labels.add(found)
         self.tally.add(found)
+        self._warn_if_full(found)
         self._counts.append(found)
+
+    def _warn_if_full(self, found: Detections) -> None:
+        """A model finds no more objects than it has queries, so such a count is only a lower bound."""
+        if len(found) == self.predictor.config.num_queries and not self._was_full:
+            self._was_full = True
+            warn(f"{found.original} fills all {len(found)} queries, and may hold more objects. --tile finds more.")
 
     def _stem(self, stem: str) -> str:
         return self._stems(

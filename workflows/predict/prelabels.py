@@ -9,7 +9,7 @@ import numpy as np
 from ...datasets import images
 from ...datasets.formats.checking import tabulate
 from ...datasets.formats.draft import Draft
-from ...datasets.formats.listing import suffix_of
+from ...datasets.formats.naming import suffix_of
 from ...datasets.formats.writing import write_coco, write_yolo
 from ...datasets.scoring.evaluator import as_keypoints
 from ...inference.detections import Detections
