@@ -12,10 +12,11 @@ from ...util.errors import UserError
 from ...util.structures import Category, Size
 
 INPUT, OUTPUTS = "images", ("boxes", "scores", "labels", "points")
+FREE_AXES = ("batch", "height", "width")
 LOGITS = "logits"  # [B, n, classes], a row for each detection. Scoring takes the runner-up classes from it.
 FORMAT_VERSION = 2  # Version 1 did not say so, and gave a query a row for each of its likely classes.
 INPUT_SETTINGS = ("image_size", "max_size", "tile")
-SCORING_SETTINGS = ("element", "classes", "max_dets", "point_radius", "match_distance")
+SCORING_SETTINGS = ("element", "num_queries", "classes", "max_dets", "point_radius", "match_distance")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +43,8 @@ def describe(checkpoint: Checkpoint, config: Config, size: Size | None) -> dict[
     return {name: json.dumps(value, ensure_ascii=False) for name, value in facts.items()}
 
 
-def described(path: Path, graph: Any, texts: Mapping[str, str], element: str = "box") -> Exported:
-    """`element` is for a file that does not name its own."""
+def described(path: Path, graph: Any, texts: Mapping[str, str], **unstated: Any) -> Exported:
+    """`unstated` are settings for a file that does not give its own."""
 
     def fact(name: str, default: Any = None) -> Any:
         return json.loads(texts[name]) if name in texts else default
@@ -57,7 +58,7 @@ def described(path: Path, graph: Any, texts: Mapping[str, str], element: str = "
     settings = {name: value for name, value in fact("settings", {}).items() if name in SCORING_SETTINGS}
     return Exported(
         model={},
-        config={"element": element} | settings | {name: fact(name, 0) for name in INPUT_SETTINGS},
+        config=unstated | settings | {name: fact(name, 0) for name in INPUT_SETTINGS},
         classes=[Category(int(number), name) for number, name in fact("names").items()],
         chosen=[name for name in fact("chosen", []) if name in INPUT_SETTINGS],
         metrics={"threshold": fact("threshold")},

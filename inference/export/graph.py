@@ -1,12 +1,15 @@
 """The function that an exported file computes, and the check that a file computes it."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...datasets.images import resize
+from ...models.accelerate import accelerate
+from ...models.accelerate.streamline import streamline
 from ...models.set_detector import SetDetector
 from ...util.errors import UserError
 from ...util.structures import Category, ImageBatch, Size
@@ -15,7 +18,9 @@ from .runtimes import Session
 
 TOLERANCE = 1e-3
 TRACED_SHAPE = (2, 200, 264)
-CHECKED_SHAPES = ((1, 256, 320), (3, 161, 97), (2, 96, 243))
+CHECKED_SHAPES = ((1, 96, 139), (3, 161, 97), (1, 256, 320))
+
+Shape = tuple[int, int, int]  # batch, height, width
 
 
 class Exportable(nn.Module):
@@ -46,8 +51,23 @@ class Exportable(nn.Module):
         return outputs
 
 
-def traced(module: Exportable, size: Size | None) -> torch.export.ExportedProgram:
+def prepared(model: SetDetector, classes: list[Category]) -> tuple[Exportable, Exportable]:
+    """The plain model, to check against, and a copy to export: streamlined, unless that changes what it finds.
+
+    It would if someone had changed a plain module, and not its counterpart in `models/accelerate`.
+    """
+    plain = Exportable(model, classes)
+    try:
+        fast = Exportable(streamline(deepcopy(model)), classes)
+        check(lambda images: fast(torch.from_numpy(images)), plain, CHECKED_SHAPES[:1])
+    except Exception:
+        return plain, deepcopy(plain)
+    return plain, fast
+
+
+def as_program(module: Exportable, size: Size | None) -> torch.export.ExportedProgram:
     """For one image of this size or, without one, for any batch of any size."""
+    accelerate(module.model)  # Among the fast paths is an unfold that exports.
     if size:
         return torch.export.export(module, (blotches(1, *size),))
     with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # Or a side of 1 would be ruled out.
@@ -55,12 +75,16 @@ def traced(module: Exportable, size: Size | None) -> torch.export.ExportedProgra
         return torch.export.export(module, (blotches(*TRACED_SHAPE),), dynamic_shapes=(free,))
 
 
-def check(session: Session, reference: Exportable, size: Size | None) -> None:
-    for shape in [(1, *size)] if size else CHECKED_SHAPES:
+def checked_shapes(size: Size | None) -> Sequence[Shape]:
+    return [(1, *size)] if size else CHECKED_SHAPES
+
+
+def check(session: Session, plain: Exportable, shapes: Sequence[Shape]) -> None:
+    for shape in shapes:
         images = blotches(*shape)
-        expected, got = reference(images), session(images.numpy())
+        expected, got = plain(images), session(images.numpy())
         names = [name for name in OUTPUTS if name in expected]
-        error = disagreement([expected[name].numpy() for name in names], [got[name] for name in names])
+        error = disagreement([expected[name].numpy() for name in names], [np.asarray(got[name]) for name in names])
         if not error <= TOLERANCE:
             raise UserError(
                 f"The export differs from the model by {error:.2g} at shape {shape}, so it was not written."

@@ -20,16 +20,16 @@ from ...util.errors import UserError
 from ...util.structures import Instances, Size
 from ..network import Network
 from .description import LOGITS, Exported
-from .runtimes import Session, installed_runtime, onnxruntime_session, openvino_session
+from .runtimes import ONNX_RUNTIMES, Session, installed_runtime, onnxruntime_session, openvino_session
 
 
 class ExportedNetwork(Network):
     def __init__(self, exported: Exported, config: Config) -> None:
         super().__init__(config)
         self.exported, self._label_of = exported, {each.id: label for label, each in enumerate(exported.classes)}
-        self.runtime = config.get("runtime", "auto") if exported.is_onnx else "PyTorch"
+        self.runtime: str = config.runtime
         if self.runtime == "auto":
-            self.runtime = installed_runtime()
+            self.runtime = installed_runtime() if exported.is_onnx else "torch"
         self._refuse_what_cannot_change()
         self._session = self._start() if exported.is_onnx else exported.graph
 
@@ -70,7 +70,7 @@ class ExportedNetwork(Network):
         boxes = np.minimum(outputs["boxes"] * np.tile(stretch, 2), 1)
         labels = np.array([[self._label_of[number] for number in outputs["labels"][0].tolist()]])
         points = [outputs["points"] * stretch] if "points" in outputs else []
-        on_image = (outputs["boxes"][..., :2] * stretch < 1).all(-1) | (frame == size)
+        on_image = (outputs["boxes"][..., :2] * stretch <= 1).all(-1)
         columns = [torch.from_numpy(each) for each in (boxes, outputs["scores"] * on_image, labels, *points)]
         repeated = _repeats([boxes, *points]) if self.exported.format_version == 1 else None
         (found,) = to_instances(columns, [original], repeated)
@@ -92,6 +92,8 @@ class ExportedNetwork(Network):
 
     def _refuse_what_cannot_change(self) -> None:
         config, (path, size) = self.config, (self.exported.path, self.exported.size)
+        if self.exported.is_onnx != (self.runtime in ONNX_RUNTIMES):
+            raise UserError(f"--runtime {self.runtime} cannot run {path}.")
         if config.device not in ("auto", "cpu"):
             raise UserError(f"{path} runs on the CPU here. For --device {config.device}, give the checkpoint.")
         if config.compile:

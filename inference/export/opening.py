@@ -1,6 +1,8 @@
 """Opens whatever is given as weights: a checkpoint, or an exported file."""
 
+import io
 from pathlib import Path
+from typing import IO
 
 from ...models.weights import open_checkpoint
 from ...settings.config import Config
@@ -10,6 +12,9 @@ from ..network import Network, TorchNetwork
 from .description import Exported, described
 from .network import ExportedNetwork
 from .program import Program
+from .runtimes import ONNX_RUNTIMES
+from .shortcut import TracingNetwork
+from .writing import serialised
 
 ELEMENTS_BY_POINTS = {0: "box", 1: "point", 4: "quad"}
 
@@ -33,16 +38,25 @@ def open_weights(source: str | Path) -> Checkpoint:
 
 
 def open_network(checkpoint: Checkpoint, config: Config) -> Network:
-    if config.get("runtime", "auto") != "auto" and not (isinstance(checkpoint, Exported) and checkpoint.is_onnx):
-        raise UserError("--runtime is for .onnx files. Write one with wbdetr export.")
-    return ExportedNetwork(checkpoint, config) if isinstance(checkpoint, Exported) else TorchNetwork(checkpoint, config)
+    if isinstance(checkpoint, Exported) or config.runtime in ONNX_RUNTIMES:
+        return exported_network(checkpoint, config)
+    return TorchNetwork(checkpoint, config) if config.runtime == "torch" else TracingNetwork(checkpoint, config)
 
 
-def _read_onnx(path: Path) -> Exported:
-    model = import_extra("onnx", "onnx").load(path, format="protobuf")
+def exported_network(checkpoint: Checkpoint, config: Config) -> ExportedNetwork:
+    """A checkpoint is exported first, in memory."""
+    if not isinstance(checkpoint, Exported):
+        checkpoint = _read_onnx(Path("its export.onnx"), io.BytesIO(serialised(checkpoint, config, ".onnx")))
+    return ExportedNetwork(checkpoint, config)
+
+
+def _read_onnx(path: Path, contents: IO[bytes] | None = None) -> Exported:
+    model = import_extra("onnx", "onnx").load(contents or path, format="protobuf")
     shapes = {output.name: output.type.tensor_type.shape.dim for output in model.graph.output}
     element = ELEMENTS_BY_POINTS.get(shapes["points"][2].dim_value if "points" in shapes else 0, "box")
-    return described(path, model, {entry.key: entry.value for entry in model.metadata_props}, element)
+    texts = {entry.key: entry.value for entry in model.metadata_props}
+    rows = shapes["scores"][1].dim_value if "scores" in shapes else 0
+    return described(path, model, texts, element=element, num_queries=rows or None)
 
 
 def _read_program(path: Path) -> Exported:

@@ -4,14 +4,24 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Callable
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...util.errors import import_extra
-from .description import INPUT
+from .description import FREE_AXES, INPUT
+
+ONNX_RUNTIMES = ("onnxruntime", "openvino")
+# Each special session takes a tenth of a second to start, and holds the weights again.
+SPECIAL_AFTER, MOST_SPECIAL_SHAPES, MOST_SPECIAL_BYTES = 4, 3, 20_000_000
+FP32_MARK, MARK_DROPPED_IN = "precise_0", "2027"
+BF16_MODULES = {"StreamlinedTokeniser", "StreamlinedLIET2T", "StreamlinedEncoderLayer", "Encoder", "LocalPosition"}
+BF16_MODULES |= {"PerformerMixing", "SoftmaxMixing", "StreamlinedAttention", "FeedForward", "Folded", "Pyramid"}
+BF16_MODULES |= {"StreamlinedBoxLayer", "StreamlinedReader", "StreamlinedOverlapAttention", "DecoderLayer"}
 
 Session = Callable[[np.ndarray], dict[str, np.ndarray]]  # From RGB bytes [B, H, W, 3] to the outputs by name.
 
@@ -39,20 +49,43 @@ def import_openvino() -> Any:
 
 
 def onnxruntime_session(contents: bytes) -> Session:
+    """A shape that keeps coming gets a session of its own, in which all arithmetic on sizes is done beforehand."""
     runtime = import_onnxruntime()
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()  # Its own default ignores a job's share of the cores.
-    options.log_severity_level = 3  # errors
-    session = runtime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return lambda images: dict(zip(names, session.run(names, {INPUT: images}), strict=True))
+
+    def start(shape: Sequence[int] = ()) -> Any:
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()  # Its own default ignores a job's share of the cores.
+        options.log_severity_level = 3  # errors
+        for axis, length in zip(FREE_AXES, shape, strict=False):
+            options.add_free_dimension_override_by_name(axis, length)
+        return runtime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+
+    general, special, seen = start(), dict[tuple[int, ...], Any](), Counter[tuple[int, ...]]()
+    names = [output.name for output in general.get_outputs()]
+    gains = len(contents) < MOST_SPECIAL_BYTES and FREE_AXES[1] in general.get_inputs()[0].shape
+
+    def run(images: np.ndarray) -> dict[str, np.ndarray]:
+        seen[images.shape] += 1
+        if gains and seen[images.shape] == SPECIAL_AFTER and len(special) < MOST_SPECIAL_SHAPES:
+            special[images.shape] = start(images.shape)
+        return dict(zip(names, special.get(images.shape, general).run(names, {INPUT: images}), strict=True))
+
+    return run
 
 
 def openvino_session(contents: bytes, names: list[str], dtype: torch.dtype) -> Session:
-    core = import_openvino().Core()
+    openvino = import_openvino()
+    core = openvino.Core()
     model = core.read_model(contents)
+    # bf16 would place a box only to one part in 256, so all else is marked to stay in fp32. Our tracer names each node
+    # after its module. Another exporter's graph runs in fp32, as does any once OpenVINO has dropped the mark.
+    exact = [node for node in model.get_ops() if node.get_friendly_name().partition("/")[0] not in BF16_MODULES]
+    rounds = dtype == torch.bfloat16 and len(exact) < len(model.get_ops()) and openvino.__version__ < MARK_DROPPED_IN
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        for node in exact if rounds else ():
+            node.get_rt_info()[FP32_MARK] = ""
     options = {
-        "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if rounds else "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,
     }

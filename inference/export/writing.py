@@ -9,22 +9,20 @@ from pathlib import Path
 
 import torch
 
-from ...models.accelerate import accelerate
 from ...models.set_detector import SetDetector
 from ...models.weights import restore_model
 from ...settings.config import Config
 from ...util.checkpoint import Checkpoint, save_checkpoint
-from ...util.errors import UserError
+from ...util.errors import UserError, import_extra
 from ...util.files import replacing
 from ...util.structures import Size
 from .description import Exported, describe
-from .graph import Exportable, blotches, check, traced
-from .onnx import to_onnx
+from .graph import as_program, blotches, check, checked_shapes, prepared
 from .program import DESCRIPTION, Program
-from .runtimes import import_onnxruntime, onnxruntime_session
+from .runtimes import import_onnxruntime
 
 SMALLEST_SIDE, LARGEST_SIDE = 8, 4096
-DATA_SETTINGS = (*Config.PATHS, "mix_share")
+LOCAL_SETTINGS = (*Config.PATHS, "mix_share", "vit_weights")
 
 
 def export(
@@ -43,10 +41,10 @@ def export(
     if size is not None:
         raise UserError("--size is for .onnx and .pt2. A .safetensors file takes images of any size.")
     # A file for sharing does not say where its data lay.
-    settings = {name: value for name, value in config.stored().items() if name not in DATA_SETTINGS}
+    settings = {name: value for name, value in config.stored().items() if name not in LOCAL_SETTINGS}
     if config.reads("pretrained"):
         settings["pretrained"] = Path(settings["pretrained"]).name
-    save_checkpoint(replace(checkpoint, config=settings), path)
+    save_checkpoint(replace(checkpoint, config=settings, split=None), path)
     return path
 
 
@@ -64,23 +62,23 @@ def write(path: Path, contents: bytes, overwrite: bool) -> None:
         file.write(contents)
 
 
-def serialised(checkpoint: Checkpoint, config: Config, suffix: str, size: int | Sequence[int] | None) -> bytes:
+def serialised(checkpoint: Checkpoint, config: Config, suffix: str, size: int | Sequence[int] | None = None) -> bytes:
     """The contents of an .onnx or a .pt2 file that has been seen to agree with the plain model."""
     _require_checkpoint(checkpoint)
     fixed, model = _input_size(size), restore_model(config, checkpoint)
     if not isinstance(model, SetDetector):
         raise UserError(f"{suffix} export is for WB-DETR and DETR. Export {model.title} as .safetensors.")
+    (plain, module), description = prepared(model, checkpoint.classes), describe(checkpoint, config, fixed)
     if suffix == ".onnx":
-        import_onnxruntime()  # If it is missing, say so before the work.
-    reference, description = Exportable(model, checkpoint.classes), describe(checkpoint, config, fixed)
-    names = list(reference(blotches(1, 64, 64)))
-    program = traced(Exportable(accelerate(restore_model(config, checkpoint)), checkpoint.classes), fixed)
-    if suffix == ".onnx":
-        contents = to_onnx(program, names, description)
-        check(onnxruntime_session(contents), reference, fixed)
-    else:
-        contents = _to_pt2(program, description | {"outputs": json.dumps(names)})
-        check(Program(io.BytesIO(contents)), reference, fixed)
+        import_onnxruntime()  # If either is missing, say so before the work.
+        set_metadata = import_extra("onnx", "onnx").helper.set_model_props
+        from .onnx import to_onnx
+
+        set_metadata(graph := to_onnx(plain, module, fixed), description)
+        return graph.SerializeToString()
+    description["outputs"] = json.dumps(list(module(blotches(1, 64, 64))))
+    contents = _to_pt2(as_program(module, fixed), description)
+    check(Program(io.BytesIO(contents)), plain, checked_shapes(fixed))
     return contents
 
 

@@ -1,0 +1,59 @@
+"""Rewrites a model for export: the same function, from fewer and larger operations."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..attention import Attention, PerformerAttention
+from ..box_aware.decoder import BoxAwareDecoder
+from ..box_aware.layer import BoxLayer, BoxPatch, BoxReader, OverlapAttention
+from ..box_aware.pyramid import Pyramid
+from ..elements import Head
+from ..lie_t2t import LIET2T, Gate
+from ..positions import LocalPosition
+from ..tokeniser import Normalise, PatchTokeniser, Unfold
+from ..transformer import DecoderLayer, EncoderLayer, FeedForward
+from .decoder import StreamlinedDecoder
+from .encoder import (
+    StreamlinedAttention,
+    StreamlinedEncoderLayer,
+    StreamlinedLIET2T,
+    StreamlinedNormalise,
+    StreamlinedTokeniser,
+)
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def _with_streamlined_attention(layer: Any) -> nn.Module:
+    layer.self_attention, layer.cross_attention = map(
+        StreamlinedAttention, (layer.self_attention, layer.cross_attention)
+    )
+    return layer
+
+
+STREAMLINED: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
+    Normalise: StreamlinedNormalise,
+    PatchTokeniser: StreamlinedTokeniser,
+    EncoderLayer: StreamlinedEncoderLayer,
+    DecoderLayer: _with_streamlined_attention,
+    LIET2T: StreamlinedLIET2T,
+    BoxAwareDecoder: StreamlinedDecoder,
+}
+# What those know how to rewrite. A module with any other part, such as a plugin's, keeps its own `forward`.
+KNOWN_PARTS = {*STREAMLINED, Attention, PerformerAttention, LocalPosition, FeedForward, Unfold, Gate, Pyramid}
+KNOWN_PARTS |= {BoxLayer, BoxReader, BoxPatch, OverlapAttention, Head}
+KNOWN_PARTS |= {nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequential, nn.ModuleList}
+
+
+@torch.no_grad()
+def streamline(model: M) -> M:
+    """Changes a plain model in place. From then on it only predicts, in fp32, on batches without padding."""
+    for name, child in model.named_children():
+        if type(child) in STREAMLINED and all(type(part) in KNOWN_PARTS for part in child.modules()):
+            setattr(model, name, STREAMLINED[type(child)](child))
+        else:
+            streamline(child)
+    return model.eval().requires_grad_(False)
