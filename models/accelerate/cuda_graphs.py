@@ -6,6 +6,7 @@ All recordings share one pool of working memory and one copy of the gradients.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -79,7 +80,7 @@ class Recording:
     """A forward and a backward pass, with the tensors that they read and write. The latter ends in `gradients`."""
 
     def __init__(self, model: nn.Module, images: ImageBatch, gradients: list[Tensor], recorder: Recorder) -> None:
-        self.images = replace(images, **{name: each.clone() for name, each in images.tensors().items()})
+        self.images = deepcopy(images)
         # The same memory under new leaves, so that recording never touches the real gradients or DDP's hooks.
         leaves = {name: each.detach().requires_grad_() for name, each in model.named_parameters() if each.requires_grad}
         device = recorder.device_type
