@@ -127,10 +127,10 @@ class Video:
                 yield frame, heapq.heappop(times) if times else self._time_of(frame, container)
         if not count:
             raise UserError(f"{self.name} has no frame that can be decoded.")
-        if self.live:
-            return
         if reached < self.duration - max(SLACK_SECONDS, SLACK_FRAMES / float(self.rate)):
             raise UserError(f"{self.name} is cut short: it has {reached:.1f} of its {self.duration:.1f} seconds.")
+        if self.live:  # Losing a packet is ordinary there.
+            return
         if container.format.name == "mpegts" and all(container.size % size for size in TRANSPORT_PACKETS):
             raise UserError(f"{self.name} is cut short, after {count:,} frames.")  # It states no length.
         if damaged:
@@ -139,10 +139,11 @@ class Video:
     def _packets(self, container: Any, stream: Any) -> Iterator[Any]:
         try:
             yield from container.demux()
-        except OSError as error:  # A server ends a stream of no stated length by closing the connection.
-            if error.errno != errno.EIO or self.duration or not (self.live and self.name.startswith("http")):
+        except OSError as error:  # A server may end a stream by just closing the connection.
+            if error.errno != errno.EIO or not (self.live and self.name.startswith("http")):
                 raise
-            (last := self._av.Packet()).stream = stream  # Being empty, it draws the last frames from the decoder.
+            last = self._av.Packet()  # Being empty, it draws the last frames from the decoder.
+            last.stream, last.time_base = stream, stream.time_base
             yield last
 
     def _time_of(self, frame: Any, container: Any) -> float | None:

@@ -106,12 +106,16 @@ def test_an_interrupted_video_keeps_a_copy_that_plays(predict, monkeypatch):
 
 @pytest.fixture
 def webcam():
-    """A series of JPEGs over HTTP. In lockstep, it sends one only when the last has had its result."""
+    """Serves files, or else a series of JPEGs. In lockstep, it sends one only when the last has had its result."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests.append((self.path, self.headers["Authorization"]))
             self.send_response(200)
+            if Path(self.path[1:]).is_file():
+                self.end_headers()
+                self.wfile.write(Path(self.path[1:]).read_bytes())
+                return
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
             for number, frame in enumerate(walking(8)):
@@ -143,6 +147,13 @@ def test_a_stream_gets_each_result_before_its_next_frame_is_sent(finder, webcam)
     assert seen == pytest.approx(range(0, 16, 2), abs=1)
     with pytest.raises(UserError, match="stream"):
         finder.predict(f"http://{webcam.host}/video")
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.mkv"])
+def test_a_stream_that_ends_gives_its_last_frames(finder, webcam, name):
+    write_video(name, walking(14), with_b_frames)
+    seconds = [found.seconds for found in finder.stream(f"http://{webcam.host}/{name}")]
+    assert seconds == pytest.approx(np.arange(14) / 10)
 
 
 def test_a_streams_password_is_used_and_never_shown_or_stored(predict, webcam, capsys):
