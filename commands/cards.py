@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ..projects.cards.settings import ReaderConfig
-from ..util.errors import UserError
 from .flags import Parser, output_folder, run_one_of, typed_settings
 
 
@@ -46,6 +45,7 @@ def _read_with_models(parser: Parser, argv: Sequence[str]) -> tuple[argparse.Nam
     parser.add_named_settings("Settings", "device", "precision")
     args = parser.read(argv)
     settings = typed_settings(args)
+    settings.pop("images", None)  # It says where the data is, and nothing of the detector.
 
     from ..workflows.api import load
 
@@ -59,14 +59,13 @@ def read(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", dest="folder", help="also write cards.json and the straightened pictures here")
     args, detector, options = _read_with_models(parser, argv)
 
-    from ..datasets.formats.listing import image_files
+    from ..inference.inputs import list_files
     from ..projects.cards.pipeline import CardReader
     from ..projects.cards.read import read_photos
 
-    reader, paths = CardReader(args.reader, **options), image_files(*args.paths)
+    reader, paths = CardReader(args.reader, **options), list_files(args.paths)
     folder = output_folder(args.folder, "cards") if args.folder else None
-    if failures := read_photos(paths, detector, reader, args.threshold, folder):
-        raise UserError(f"{failures:,} of the files could not be read, as listed above. The rest are done.")
+    read_photos(paths, detector, reader, args.threshold, folder)
 
 
 def evaluate(parser: Parser, argv: Sequence[str]) -> None:
@@ -77,6 +76,8 @@ def evaluate(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--output_dir", dest="folder", help="(default: a new folder under runs/)")
     args, detector, options = _read_with_models(parser, argv)
 
+    from ..datasets.formats.discover import announce
+    from ..datasets.splits import for_scoring
     from ..projects.cards.crops import Crops, open_cards
     from ..projects.cards.evaluate import read_all, report
     from ..projects.cards.pipeline import CardReader
@@ -85,7 +86,8 @@ def evaluate(parser: Parser, argv: Sequence[str]) -> None:
     readers["STN off"].model.stn = None
     if args.baseline:
         readers["baseline"] = CardReader(args.baseline, **options)
-    cards = Crops(open_cards(args.data, args.images, args.part)[0], numbered_only=True)
+    dataset, split = for_scoring(open_cards(args.data, args.images), args.data, args.part, readers["reader"].trained_on)
+    cards = Crops(announce(dataset).split(split), numbered_only=True)
     folder = output_folder(args.folder, "cards-eval")
     print(report(*read_all(cards, detector, readers, args.threshold), list(readers), folder))
     print(f"Saved metrics.json and the worst cases to {folder}")

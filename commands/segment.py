@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..projects.segment.settings import SAM_BASE, AdapterConfig
-from ..util.errors import UserError
 from .flags import Parser, output_folder, run_one_of, typed_settings
 
 ADAPTER = "a .safetensors adapter, or its run's folder"
@@ -30,7 +29,7 @@ def _read(parser: Parser, argv: Sequence[str], *settings: str) -> tuple[argparse
 
 
 def _add_best_of_three(parser: Parser) -> None:
-    parser.add_argument("--best_of_three", action="store_true", help="take the surest of SAM's three other masks")
+    parser.add_argument("--best_of_three", action="store_true", help="take the best of SAM's three other masks")
 
 
 def evaluate(parser: Parser, argv: Sequence[str]) -> None:
@@ -43,7 +42,7 @@ def evaluate(parser: Parser, argv: Sequence[str]) -> None:
 
     from ..projects.segment.evaluate import compare, photos_to_score
 
-    photos = photos_to_score(args.data, args.images, args.part)
+    photos = photos_to_score(args.data, args.images, args.part, args.adapters)
     folder = output_folder(getattr(args, "output_dir", None), "segment-eval")
     compare(photos, args.adapters, folder, args.best_of_three, **options)
     print(f"Saved to {folder}")
@@ -61,38 +60,47 @@ def predict(parser: Parser, argv: Sequence[str]) -> None:
     args, options = _read(parser, argv, "output_dir")
     if bool(args.box) == bool(args.checkpoint):
         parser.error("give either --box, or a detector as --weights")
+    if args.box and args.threshold is not None:
+        parser.error("--threshold is for a detector's boxes, and --box has no scores")
+    if any(max(box) <= 1 for box in args.box or ()):
+        parser.error("--box is in pixels, not in fractions of the image")
 
-    from ..datasets.formats.listing import image_files
+    from ..inference.inputs import list_files
+    from ..inference.sources import take
     from ..projects.segment.predict import write_masks
     from ..projects.segment.segmenter import Segmenter
     from ..workflows.api import load
+    from ..workflows.failures import Failures
 
-    paths = image_files(*args.paths)
-    settings = {name: value for name, value in typed_settings(args).items() if name != "output_dir"}
+    paths = list_files(args.paths)
+    settings = typed_settings(args)
+    output_dir = settings.pop("output_dir", None)
     detector = load(args.checkpoint, **settings) if args.checkpoint else None
     segmenter = Segmenter(args.adapter, **options)
 
     def find(path: str) -> list[dict[str, Any]]:
-        return detector.predict(path, args.threshold).to_list() if detector else [{"box": box} for box in args.box]
+        if detector:
+            return detector.predict(take(path), args.threshold).to_list()
+        return [{"box": box} for box in args.box]
 
-    folder = output_folder(getattr(args, "output_dir", None), "segment")
-    count, failures = write_masks(segmenter, paths, find, folder, args.best_of_three)
+    folder = output_folder(output_dir, "segment")
+    failures = Failures()
+    count = write_masks(segmenter, paths, find, folder, args.best_of_three, failures)
     print(f"Saved {count:,} masks to {folder}")
-    if failures:
-        raise UserError(f"{failures:,} of the files failed, as listed above. The rest are done.")
+    failures.check()
 
 
 def demo(parser: Parser, argv: Sequence[str]) -> None:
-    """Serve a page, to this machine only, on which two clicks give a mask."""
+    """Serve a page, to this machine only, on which to draw boxes and save their masks."""
     parser.add_argument("--adapter", help=f"{ADAPTER} (default: untuned SAM)")
     parser.add_port()
     args, options = _read(parser, argv)
 
-    from ..inference.demo import serve
-    from ..projects.segment.demo import build_page
+    from ..inference.demo.server import serve
+    from ..projects.segment.demo import SegmentDemo
     from ..projects.segment.segmenter import Segmenter
 
-    serve(build_page(Segmenter(args.adapter, **options)), args.port)
+    serve(SegmentDemo(Segmenter(args.adapter, **options), args.adapter), args.port)
 
 
 def run(argv: Sequence[str]) -> int:

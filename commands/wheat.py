@@ -31,16 +31,20 @@ def score(parser: Parser, argv: Sequence[str]) -> None:
     parser.add_argument("--split", dest="part", choices=("train", "val", "test"), default="val", help="(default: val)")
     args = _read_with_detector(parser, argv, "classes")
 
-    from ..datasets.formats.discover import load_dataset
-    from ..datasets.splits import narrowed
+    from ..datasets.formats.discover import announce, read_dataset
+    from ..datasets.holdout import Earlier
+    from ..datasets.splits import for_scoring, narrowed
     from ..projects.wheat import competition
     from ..workflows.api import load
 
-    predictor = load(args.checkpoint, **typed_settings(args))
-    table = narrowed(load_dataset(args.data, args.images, args.part), predictor.config.classes).split(args.part)
+    settings = {name: value for name, value in typed_settings(args).items() if name != "images"}
+    predictor = load(args.checkpoint, **settings)
+    earlier = Earlier(predictor.checkpoint.split, predictor.checkpoint.config.get("coco_path", ""))
+    dataset, split = for_scoring(read_dataset(args.data, args.images), args.data, args.part, earlier)
+    table = narrowed(announce(dataset), predictor.config.classes).split(split)
     value = competition.score(predictor, table, args.threshold)
-    least = predictor.threshold if args.threshold is None else args.threshold
-    print(f"Competition score: {value:.4f} on {len(table):,} {args.part} images, with scores from {least:.2f}.")
+    threshold = predictor.threshold if args.threshold is None else args.threshold
+    print(f"Competition score: {value:.4f} on {len(table):,} {split} images, with scores from {threshold:.2f}.")
 
 
 def submit(parser: Parser, argv: Sequence[str]) -> None:
@@ -52,11 +56,11 @@ def submit(parser: Parser, argv: Sequence[str]) -> None:
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another --output.")
 
-    from ..datasets.formats.listing import image_files
+    from ..inference.inputs import list_files
     from ..projects.wheat import competition
     from ..workflows.api import load
 
-    paths = image_files(*args.paths)
+    paths = list_files(args.paths)
     competition.write_submission(load(args.checkpoint, **typed_settings(args)), paths, args.threshold, output)
     print(f"Wrote {output}, with {len(paths):,} images.")
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...datasets.formats.discover import load_dataset
+from ...datasets.dataset import Dataset
+from ...datasets.formats.discover import read_dataset
 from ...datasets.images import load_pixels, resize
 from ...datasets.loading.augment import FlipAndJitter
 from ...datasets.loading.render import recolour
@@ -25,6 +26,7 @@ CROP = (192, 320)
 BOX_JITTER = 0.06  # More than a detector errs by, as a share of the box.
 AUGMENTATION = FlipAndJitter(hflip=0, jitter=0.3, jitter_hue=0.5, jitter_chance=0.8)
 MAX_DIGITS = 24
+NUMBER = "number"  # The annotations' field, and the tables' extra column.
 
 
 def needed_scale(box: np.ndarray) -> float:
@@ -47,19 +49,18 @@ def cut(pixels: Tensor, size: Size, box: np.ndarray, turns: int = 0) -> tuple[Te
     return resize(window.rot90(turns), CROP), (first + last) / 2 / reduction, (last - first) / 2 / reduction
 
 
-def open_cards(data: str, images: str, *splits: str) -> list[AnnotationTable]:
-    """Splits, with each card's corners (NaN if not labelled) and its number as bare digits (empty if not)."""
-    dataset = load_dataset(data, images, only="" if splits[1:] else splits[0], keypoints=4)
-    return [_with_digits(dataset.split(split, every_image=split != "train")) for split in splits]
+def open_cards(data: str, images: str = "") -> Dataset:
+    """With the splits that the data states. Each card has corners (NaN if not labelled) and a number (or "")."""
+    dataset = read_dataset(data, images, keypoints=4, extras=(NUMBER,))
+    return replace(dataset, splits={name: _with_digits(table) for name, table in dataset.splits.items()})
 
 
 def _with_digits(table: AnnotationTable) -> AnnotationTable:
-    written = [""] * len(table.labels) if table.numbers is None else table.numbers.tolist()
-    numbers = [re.sub(r"[\s-]", "", number) for number in written]
+    numbers = [re.sub(r"[\s-]", "", str(number or "")) for number in table.extra(NUMBER)]
     for image, number in zip(table.owners(), numbers, strict=True):
         if not re.fullmatch(f"[0-9]{{0,{MAX_DIGITS}}}", number):  # The message must not repeat it.
             raise UserError(f"A card in {table.paths[image]} has a number that is not up to {MAX_DIGITS} plain digits.")
-    return replace(table, numbers=np.array(numbers, dtype=str))
+    return table.with_extra(NUMBER, numbers)
 
 
 class Crops(ScoredSamples):
@@ -68,8 +69,9 @@ class Crops(ScoredSamples):
     headline = "exact"
 
     def __init__(self, table: AnnotationTable, numbered_only: bool = False) -> None:
-        assert table.points is not None and table.numbers is not None
-        self.table, self.corners, self.numbers, self.owners = table, table.points, table.numbers, table.owners()
+        assert table.points is not None
+        self.table, self.corners, self.owners = table, table.points, table.owners()
+        self.numbers = table.extra(NUMBER).astype(str)
         has_corners = np.isfinite(self.corners).any((1, 2)) & (not numbered_only)
         self.rows = np.flatnonzero(~table.crowd & ((self.numbers != "") | has_corners))
         if not (self.numbers[self.rows] != "").any():

@@ -7,7 +7,8 @@ from random import Random
 
 from PIL import Image, ImageDraw, ImageFont, ImageStat
 
-from ...inference.drawing import Colour, bundled_font
+from ...inference.drawing import Colour
+from ...inference.lettering import bundled_font
 
 WIDTH, HEIGHT, CORNER_RADIUS = 514, 324, 19  # ID-1, at six pixels to the millimetre.
 GROUPS = {16: (4, 4, 4, 4), 15: (4, 6, 5)}

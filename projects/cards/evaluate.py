@@ -17,7 +17,7 @@ from ...inference.drawing import class_colour, draw_objects, sheet
 from ...inference.predictor import Predictor
 from ...inference.sources import source_picture
 from ...util.console import Progress, aligned
-from ...util.files import write_json
+from ...util.files import completing, write_json
 from .crops import Crops
 from .perspective import viewing_angle
 from .pipeline import Card, CardReader, find_cards
@@ -81,13 +81,14 @@ def report(outcomes: list[Outcome], false_alarms: int, readers: list[str], folde
     summary, first = summarise(outcomes, readers), readers[0]
     wrong = sorted((each for each in outcomes if each.similarity(first) < 1), key=lambda each: each.similarity(first))
     unflagged = sum(each.readings[first].passes_luhn for each in wrong if each.readings)
-    write_json(folder / "metrics.json", {"by_angle": summary, "false_alarms": false_alarms, "unflagged": unflagged}, 2)
-    stems = UniqueStems()
-    (folder / "worst").mkdir(mode=0o700)
+    metrics, stems = {"by_angle": summary, "false_alarms": false_alarms, "unflagged": unflagged}, UniqueStems()
     # Each stage gets its share, so that many misses do not hide the misreadings.
     missed, misread = ([each for each in wrong if bool(each.readings) == found] for found in (False, True))
-    for place, outcome in enumerate(missed[:WORST_OF_EACH] + misread[:WORST_OF_EACH], 1):
-        _picture(outcome, first).save(folder / "worst" / f"{place:02}-{stems(outcome.path)}.jpg", quality=90)
+    with completing(folder):
+        write_json(folder / "metrics.json", metrics, indent=2)
+        (folder / "worst").mkdir(mode=0o700)
+        for place, outcome in enumerate(missed[:WORST_OF_EACH] + misread[:WORST_OF_EACH], 1):
+            _picture(outcome, first).save(folder / "worst" / f"{place:02}-{stems(outcome.path)}.jpg", quality=90)
     rows = [["degrees", "cards", "found", *readers]]
     for title, row in summary.items():
         rows.append(

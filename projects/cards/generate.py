@@ -12,15 +12,17 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageFilter, ImageFont
 
-from ...datasets.formats.checking import held_out
-from ...datasets.formats.listing import image_files, suffix_of, walk
+from ...datasets.formats.listing import image_files, walk
+from ...datasets.formats.naming import suffix_of
 from ...datasets.formats.writing import require_empty
+from ...datasets.headers import read_headers
+from ...datasets.holdout import held_out
 from ...datasets.images import load_square
 from ...datasets.scoring.evaluator import as_keypoints
-from ...inference.predictor import ahead
+from ...inference.ahead import ahead
 from ...util.console import Progress
 from ...util.errors import UserError
-from ...util.files import write_json
+from ...util.files import completing, write_json
 from . import design
 from .numbers import random_number
 from .perspective import SQUARE, homography, seen_from
@@ -38,10 +40,13 @@ def generate(folder: Path, counts: dict[str, int], backgrounds: str = "", fonts:
     if len(paths) == 1 and all(counts.values()):
         raise UserError("--backgrounds needs at least two photos, so that train and val do not share one.")
     is_val = held_out(paths) if all(counts.values()) else [bool(counts["val"])] * len(paths)
-    for split, count in counts.items():
-        own = [path for path, in_val in zip(paths, is_val, strict=True) if in_val == (split == "val")]
-        if count:
-            _write_split(folder, split, count, own, all_fonts, seed)
+    if unreadable := read_headers(paths, np.ones(len(paths), dtype=bool)).unreadable:
+        raise UserError("\n".join(list(unreadable.values())[:5]))
+    with completing(folder):
+        for split, count in counts.items():
+            own = [path for path, in_val in zip(paths, is_val, strict=True) if in_val == (split == "val")]
+            if count:
+                _write_split(folder, split, count, own, all_fonts, seed)
 
 
 def _fonts_in(folder: str) -> list[str]:

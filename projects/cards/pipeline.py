@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...datasets.holdout import Earlier
 from ...inference.predictor import Predictor
-from ...inference.sources import Source, read_source, source_picture
+from ...inference.sources import Source, read_source, source_picture, take
 from ...util.checkpoint import load_checkpoint, locate
 from ...util.device import autocast, pick_device, pick_dtype
 from ...util.structures import ImageBatch, Size
@@ -22,7 +23,7 @@ from .perspective import SQUARE, homography
 from .reader import build_reader
 from .settings import ReaderConfig
 
-MIN_CONFIDENCE = 0.5  # A turned reading needs this much, because one wrong number in ten passes the Luhn check.
+MIN_CONFIDENCE = 0.5  # The Luhn check alone is too weak: one wrong number in ten passes it.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Card:
     @property
     def passes_luhn(self) -> bool:
         return passes_luhn(self.number)
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.passes_luhn and self.confidence >= MIN_CONFIDENCE
 
     def straightened(self) -> Image.Image:
         """The card head-on, at twice the size that the generator draws."""
@@ -51,12 +56,13 @@ class Card:
             "number": self.number,
             "confidence": round(self.confidence, 4),
             "passes_luhn": self.passes_luhn,
+            "is_trusted": self.is_trusted,
         } | geometry
 
 
 def find_cards(detector: Predictor, photo: Source, threshold: float | None = None) -> np.ndarray:
     """xyxy boxes [n, 4], best first: the detector's class called card or, if it has none, all that it finds."""
-    found = detector.predict(photo, threshold)
+    found = detector.predict(take(photo), threshold)
     knows_cards = any(category.name.casefold() == "card" for category in detector.classes)
     return found.boxes.double().numpy()[[name.casefold() == "card" or not knows_cards for name in found.names]]
 
@@ -65,6 +71,7 @@ class CardReader:
     def __init__(self, weights: str | Path, device: str = "auto", precision: str = "auto") -> None:
         """`weights` is a run of `wbdetr cards train`, or its checkpoint."""
         checkpoint = load_checkpoint(locate(weights), ReaderConfig.KIND)
+        self.trained_on = Earlier(checkpoint.split, checkpoint.config["data"])
         self.device = pick_device(device)
         self.dtype = pick_dtype(precision, self.device)
         with torch.random.fork_rng([]):
@@ -80,9 +87,9 @@ class CardReader:
         cards = []
         for box in boxes:
             (card,) = self._read_turned(photo, pixels, size, box, [0])
-            if not (card.passes_luhn and card.confidence >= MIN_CONFIDENCE):
+            if not card.is_trusted:
                 turned = self._read_turned(photo, pixels, size, box, [1, 2, 3])
-                card = next((each for each in turned if each.passes_luhn and each.confidence >= MIN_CONFIDENCE), card)
+                card = next((each for each in turned if each.is_trusted), card)
             cards.append(card)
         return cards
 

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from ...settings.data import MIXED
 from ...settings.run import RunConfig, with_default
-from ...settings.schema import architecture, setting
+from ...settings.schema import architecture, chosen, setting
+
+WITH_STN = chosen("stn", "projective", "affine")
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,10 @@ class ReaderConfig(RunConfig):
     warmup_steps: int = with_default("warmup_steps", 100)
     eval_every: int | None = with_default("eval_every", None)
 
-    corner_loss_coef: float = setting(10.0, "weight of the corners' L1 loss, where they are labelled")
-    stn_passes: int = architecture(3, "passes of the STN, each of which refines the last", low=1, high=8)
+    corner_loss_coef: float = setting(10.0, "weight of the corners' L1 loss, where they are labelled", only=WITH_STN)
+    stn_passes: int = architecture(3, "passes of the STN, each of which refines the last", low=1, high=8, only=WITH_STN)
     stn: Literal["projective", "affine", "none"] = architecture("projective", "the STN's transform")
-    mix_share: float = setting(0.5, "share of the training photos that come from it", low=0.01, high=0.99)
+    mix_share: float = setting(0.5, "share of the training photos that come from it", low=0.01, high=0.99, only=MIXED)
     mix: str = setting("", "a second dataset, such as generated photos, to mix into the training split")
     images: str = setting("", "folder of the photos, when they lie elsewhere")
     data: str = setting("", "COCO data whose objects have a `number`, and perhaps four corners as keypoints")

@@ -8,17 +8,21 @@ from typing import Any
 
 from PIL import Image
 
+from ...datasets.formats.discover import announce
 from ...datasets.formats.writing import UniqueStems
+from ...datasets.holdout import Earlier, is_own_data
+from ...datasets.splits import for_scoring
 from ...inference.drawing import class_colour, draw_objects, sheet, tint
 from ...inference.sources import source_picture
+from ...util.checkpoint import load_checkpoint, locate
 from ...util.console import Progress, say
-from ...util.errors import UserError
-from ...util.files import write_json
+from ...util.files import completing, write_json
 from . import masks
-from .data import Photo, input_size, open_photos, score
+from .data import Photo, open_masks, photos_in
 from .masks import Rle
+from .samples import input_size, score
 from .segmenter import Segmenter
-from .settings import SAM_BASE
+from .settings import SAM_BASE, AdapterConfig
 
 UNTUNED = "untuned"
 PANEL_SIDE, MAX_PICTURES = 400, 50
@@ -31,14 +35,16 @@ class Result:
     found: dict[str, list[Rle]]  # By photo.
 
 
-def photos_to_score(data: str, images: str, split: str | None) -> list[Photo]:
-    """By default the test split, or else val, or else a folder that has no splits."""
-    splits = open_photos(data, images)
-    name = split or next((name for name in ("test", "val", "") if name in splits), "test")
-    if name not in splits:
-        raise UserError(f"{data} has no {name} photos. Choose with --split from: {', '.join(filter(None, splits))}.")
-    say(f"Scoring {len(splits[name]):,} {name or 'unsplit'} photos.")
-    return splits[name]
+def photos_to_score(data: str, images: str, split: str | None, adapters: Sequence[str]) -> list[Photo]:
+    """By default the test split, or else val. Data that is not split is scored whole, unless an adapter saw it."""
+    dataset = open_masks(data, images)
+    saved = (load_checkpoint(locate(adapter), AdapterConfig.KIND) for adapter in adapters)
+    runs = [Earlier(each.split, each.config.get("data", "")) for each in saved if each.split != {}]
+    earlier = next((run for run in runs if is_own_data(dataset, data, run)), Earlier({}, ""))
+    dataset, name = for_scoring(dataset, data, split or ("test" if dataset.has("test") else "val"), earlier)
+    photos = photos_in(announce(dataset).split(name))
+    say(f"Scoring {len(photos):,} {name} photos.")
+    return photos
 
 
 def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_three: bool, **options: Any) -> None:
@@ -61,6 +67,11 @@ def compare(photos: list[Photo], adapters: Sequence[str], folder: Path, best_of_
         metrics = score(photos, found[name]) | {key: segmenter.description[key] for key in ("rank", "targets")}
         results.append(Result(name, metrics, found[name]))
         say(f"Dice {metrics['Dice']:.3f}  IoU {metrics['IoU']:.3f}  {name}")
+    with completing(folder):
+        _write(photos, results, folder)
+
+
+def _write(photos: list[Photo], results: list[Result], folder: Path) -> None:
     write_json(folder / "metrics.json", {result.name: result.metrics for result in results}, indent=2)
     stems = UniqueStems()
     for photo in sorted(photos, key=lambda photo: _dice(results[-1], photo))[:MAX_PICTURES]:

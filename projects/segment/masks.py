@@ -22,6 +22,14 @@ def decode(rle: Rle) -> np.ndarray:
         return np.ascontiguousarray(coco_mask.decode(rle)).view(bool)
 
 
+def area(rle: Rle) -> int:
+    return int(coco_mask.area(rle))
+
+
+def union(rles: list[Rle]) -> Rle:
+    return coco_mask.merge(rles)
+
+
 def box_of(rle: Rle) -> list[float]:
     x, y, width, height = coco_mask.toBbox(rle).tolist()
     return [x, y, x + width, y + height]
@@ -42,9 +50,9 @@ def from_coco(segmentation: Any, size: Size, path: str) -> Rle | None:
                 raise ValueError("its RLE is not the image's size")
             rle = coco_mask.frPyObjects(rle, *size) if isinstance(counts, list) else rle
         elif polygons := [list(map(float, each)) for each in segmentation or () if len(each) >= 6]:
-            rle = coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
+            rle = union(coco_mask.frPyObjects(polygons, *size))
         else:
             return None
-        return rle if coco_mask.area(rle) else None
+        return rle if area(rle) else None
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"An object in {path} has a segmentation that cannot be read: {error}.") from None

@@ -1,9 +1,9 @@
 """SAM as a model that the engine can train: frozen, with or without LoRA, prompted with boxes."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ...models.download import download_model
 from ...models.tokeniser import Normalise
 from ...util.device import send
 from ...util.errors import UserError, import_extra
@@ -42,11 +43,13 @@ class CoarseMasks:
 def load_sam(base: str) -> Any:
     transformers = import_extra("transformers", "segment")
     transformers.logging.disable_progress_bar()
+    folder = Path(base).expanduser()
+    if not folder.is_dir():
+        folder = download_model(base)  # The name as typed: on Windows, `Path` turns its slash round.
     try:
-        name = os.path.expanduser(base)  # Not through `Path`, which on Windows turns a hub name's slash round.
-        if transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type != "sam":
+        if transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type != "sam":
             raise UserError(f"{base} is not a SAM model.")
-        return transformers.SamModel.from_pretrained(name, use_safetensors=True).requires_grad_(False).eval()
+        return transformers.SamModel.from_pretrained(folder, use_safetensors=True).requires_grad_(False).eval()
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load SAM from {base}: {str(error).splitlines()[0]}") from None
 

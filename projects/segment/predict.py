@@ -9,51 +9,55 @@ from PIL import Image
 from ...datasets.formats.writing import UniqueStems
 from ...inference.drawing import class_colour, draw_objects
 from ...inference.sources import source_picture
-from ...util.console import Progress, warn
-from ...util.errors import UserError
-from ...util.files import write_json
+from ...util.files import completing
+from ...workflows.failures import Failures, each_photo
+from ...workflows.predict.outputs import JsonList
 from . import masks
 from .evaluate import draw_masks
 from .segmenter import Segmenter
 
-BoxFinder = Callable[[str], list[dict[str, Any]]]  # From a path to objects, each with a `box` and perhaps a `name`.
+INDEX = "masks.json"
+Objects = list[dict[str, Any]]  # Each has a `box`, and perhaps a `name`. SAM adds its `segmentation`.
 
 
 def write_masks(
-    segmenter: Segmenter, paths: Sequence[str], find: BoxFinder, folder: Path, best_of_three: bool
-) -> tuple[int, int]:
-    """Returns the number of masks, and of files that failed."""
-    entries, stems = [], UniqueStems()
-    (folder / "masks").mkdir(parents=True)
-    try:
-        with Progress("Segmenting") as progress:
-            for number, path in enumerate(paths):
-                progress.show(number / len(paths))
-                try:
-                    entries.append(_one_image(segmenter, path, find(path), folder, stems(path), best_of_three))
-                except UserError as error:
-                    warn(str(error) if path in str(error) else f"{path}: {error}")
-    finally:  # SAM is slow, so what is done is kept.
-        write_json(folder / "masks.json", entries)
-    return sum(len(entry["detections"]) for entry in entries), len(paths) - len(entries)
+    segmenter: Segmenter,
+    paths: Sequence[str],
+    find: Callable[[str], Objects],
+    folder: Path,
+    best_of_three: bool,
+    failures: Failures,
+) -> int:
+    """Returns the number of masks. SAM is slow, so each photo's results are on disk before the next is begun."""
+    stems, count = UniqueStems(), 0
+
+    def segment(path: str) -> dict[str, Any]:
+        objects = find(path)
+        boxes = [each["box"] for each in objects]
+        rles = segmenter.segment(segmenter.embed(path), boxes, best_of_three) if objects else []
+        objects = [each | {"segmentation": rle} for each, rle in zip(objects, rles, strict=True)]
+        return {"file": path} | save_masks(source_picture(path), objects, folder, stems(path))
+
+    with completing(folder), JsonList(folder / INDEX) as index:
+        for _, entry in each_photo(paths, segment, "Segmenting", failures):
+            index.append(entry)
+            count += len(entry["detections"])
+    return count
 
 
-def _one_image(
-    segmenter: Segmenter, path: str, objects: list[dict[str, Any]], folder: Path, stem: str, best_of_three: bool
-) -> dict[str, Any]:
-    picture, boxes = source_picture(path), [each["box"] for each in objects]
-    rles = segmenter.segment(segmenter.embed(path), boxes, best_of_three) if objects else []
-    detections = []
-    for number, (facts, rle) in enumerate(zip(objects, rles, strict=True), 1):
-        name = f"masks/{stem}-{number}.png"
-        Image.fromarray(masks.decode(rle)).convert("L").save(folder / name)
-        detections.append(facts | {"mask": name, "segmentation": rle})
-    captions, colours = [each.get("name", "") for each in objects], [class_colour(n + 1) for n in range(len(objects))]
-    draw_objects(draw_masks(picture, rles), boxes, captions, colours).save(folder / f"{stem}.jpg", quality=90)
-    return {
-        "file": path,
-        "picture": f"{stem}.jpg",
-        "width": picture.width,
-        "height": picture.height,
-        "detections": detections,
-    }
+def save_masks(picture: Image.Image, objects: Objects, folder: Path, stem: str) -> dict[str, Any]:
+    """Writes one photo's masks and its drawn copy, and returns its entry in the index."""
+    (folder / "masks").mkdir(exist_ok=True)
+    detections = [each | {"mask": f"masks/{stem}-{number}.png"} for number, each in enumerate(objects, 1)]
+    for each in detections:
+        Image.fromarray(masks.decode(each["segmentation"])).convert("L").save(folder / each["mask"])
+    draw_segmented(picture, objects).save(folder / f"{stem}.jpg", quality=90)
+    return {"picture": f"{stem}.jpg", "width": picture.width, "height": picture.height, "detections": detections}
+
+
+def draw_segmented(picture: Image.Image, objects: Objects) -> Image.Image:
+    """A copy of the picture with each object's mask, box and name or number."""
+    tinted = draw_masks(picture.copy(), [each["segmentation"] for each in objects])
+    captions = [each.get("name", str(number)) for number, each in enumerate(objects, 1)]
+    colours = [class_colour(number) for number in range(1, len(objects) + 1)]
+    return draw_objects(tinted, [each["box"] for each in objects], captions, colours)

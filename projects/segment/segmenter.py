@@ -16,9 +16,9 @@ from ...util.device import autocast, explaining_memory, pick_device, pick_dtype
 from ...util.errors import UserError
 from ...util.structures import ImageBatch, Size
 from . import masks
-from .data import input_size, scaled_boxes
 from .masks import Rle
 from .model import Prompts, Sam, load_sam
+from .samples import input_size, scaled_boxes
 from .settings import SAM_BASE, AdapterConfig
 
 
@@ -39,7 +39,8 @@ class Segmenter:
         self.dtype = pick_dtype(precision, self.device)
         saved = load_checkpoint(locate(adapter), AdapterConfig.KIND) if adapter else None
         self.description: dict[str, Any] = saved.config if saved else {"base": SAM_BASE, "rank": 0, "targets": ""}
-        sam = load_sam(base or self.description["base"])
+        self.base: str = base or self.description["base"]
+        sam = load_sam(self.base)
         with torch.random.fork_rng([]):
             self.model = Sam(sam, self.dtype, self.description["rank"], self.description["targets"])
         if saved:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ...settings.run import RunConfig, with_default
-from ...settings.schema import architecture, setting
+from ...settings.schema import architecture, chosen, setting
 
 SAM_BASE = "facebook/sam-vit-base"
+ENCODER_ADAPTED = chosen("targets", "encoder", "both")
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class AdapterConfig(RunConfig):
     eval_every: int | None = with_default("eval_every", None)
     patience: int = with_default("patience", 5)
 
-    grad_checkpoint: bool = setting(False, "recompute the image encoder in the backward pass, to save memory")
+    grad_checkpoint: bool = setting(False, "recompute the image encoder in the backward pass", only=ENCODER_ADAPTED)
     box_jitter: float = setting(0.05, "each side of a prompt moves by up to this share of the box", high=0.5)
-    augment: bool = setting(True, "mirror, shrink and recolour the images; never with --targets decoder")
+    augment: bool = setting(True, "mirror, shrink and recolour the images", only=ENCODER_ADAPTED)
     val_share: float = setting(0.2, "share of the images held out if there is no val split; 0 trains on all", high=0.9)
     targets: Literal["encoder", "decoder", "both"] = architecture(
         "encoder", "whose query and value projections to adapt"

@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...datasets.formats.checking import held_out
+from ...datasets.dataset import Dataset
+from ...datasets.formats.discover import announce, on_main
+from ...datasets.holdout import Earlier, with_val
 from ...datasets.loading.loaders import EvalLoader, TrainLoader
-from ...runner import Job, launched, run_job, task_settings
+from ...runner import Job, Resumed, launched, run_job, task_settings
 from ...util import distributed
 from ...util.checkpoint import load_checkpoint, locate, save_checkpoint
 from ...util.console import Progress, say
 from ...util.device import autocast
 from ...util.errors import UserError
 from ...util.structures import ImageBatch
-from .data import Photo, Prompted, input_size, open_photos
+from .data import open_masks, photos_in
 from .model import Sam, load_sam
+from .samples import Prompted, input_size
 from .settings import AdapterConfig
 
 ADAPTER = "adapter.safetensors"
@@ -29,11 +32,13 @@ DESCRIPTION = ("base", "rank", "targets")
 
 def train(settings: Mapping[str, Any]) -> Path:
     """Returns the adapter's path."""
-    if os.path.isdir(base := os.path.expanduser(settings.get("base", ""))):
-        settings = {**settings, "base": os.path.abspath(base)}
-    config, resumed = task_settings(AdapterConfig, settings)
+    typed_base = {"base": _portable(settings["base"])} if "base" in settings else {}
+    config, resumed = task_settings(AdapterConfig, {**settings, **typed_base})
+    config = replace(config, base=_portable(config.base))  # It may have come from a YAML file.
     with launched(config) as (device, dtype):
-        train_photos, val_photos = _split(open_photos(config.data, config.images), config)
+        dataset = on_main(lambda: _split(config, resumed))
+        train_photos = photos_in(dataset.split("train"))
+        val_photos = photos_in(dataset.split("val")) if dataset.has("val") else train_photos
         model = Sam(load_sam(config.base), dtype, config.rank, config.targets, config.grad_checkpoint).to(device)
         if resumed:
             model.load_adapter(resumed.checkpoint.model)
@@ -44,11 +49,10 @@ def train(settings: Mapping[str, Any]) -> Path:
             same = val_photos is train_photos
             validation.embeddings = training.embeddings if same else _embed_once(model, validation, device, dtype)
         title = f"SAM with LoRA of rank {config.rank} ({sum(map(torch.numel, model.weights().values())):,} to train)"
-        job = Job(
-            title, model, TrainLoader(training, config, device), EvalLoader(validation, config, device), validation
-        )
+        loaders = TrainLoader(training, config, device), EvalLoader(validation, config, device)
+        job = Job(title, model, *loaders, validation, split=dataset.automatic_split)
         folder = run_job(job, config, device, dtype, resumed)
-        if distributed.is_main():
+        if distributed.is_main() and not config.preflight:
             best = load_checkpoint(locate(folder), AdapterConfig.KIND)
             description = {name: best.config[name] for name in DESCRIPTION}  # A file for sharing names no data.
             save_checkpoint(replace(best, config=description), folder / ADAPTER)
@@ -56,19 +60,22 @@ def train(settings: Mapping[str, Any]) -> Path:
     return folder / ADAPTER
 
 
-def _split(splits: dict[str, list[Photo]], config: AdapterConfig) -> tuple[list[Photo], list[Photo]]:
-    """A test split is never touched."""
-    photos = splits.get("train", []) + splits.get("", [])
-    if len(photos) < (2 if config.val_share and "val" not in splits else 1):
-        raise UserError(f"{config.data} has {len(photos)} training photos with masks, which is too few.")
-    if "val" in splits:
-        return photos, splits["val"]
-    if not config.val_share:
-        say("Nothing is held out, so the scores are those of the training photos.")
-        return photos, photos
-    is_val = held_out([photo.path for photo in photos], min(config.val_share, 1 - 1 / len(photos)))
-    say(f"The data has no val split, so {is_val.sum():,} of {len(photos):,} photos are held out, by name.")
-    return [photos[i] for i in np.flatnonzero(~is_val)], [photos[i] for i in np.flatnonzero(is_val)]
+def _portable(base: str) -> str:
+    """A folder as an absolute path, and a hub name as it is."""
+    return os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(base)) else base
+
+
+def _split(config: AdapterConfig, resumed: Resumed | None) -> Dataset:
+    """With a val split, unless `val_share` is 0. A test split is never touched."""
+    dataset = open_masks(config.data, config.images)
+    if config.val_share:
+        earlier = resumed and Earlier(resumed.checkpoint.split, config.data, resumed=True)
+        dataset = with_val(dataset, earlier, config.val_share)
+        if not dataset.has("val"):
+            raise UserError(f"{config.data} has too few photos with masks to hold one out. Add --val_share 0.")
+    elif not dataset.has("val"):
+        dataset = replace(dataset, notes=["Nothing is held out, so the scores are those of the training photos."])
+    return announce(dataset)
 
 
 @torch.no_grad()

@@ -10,16 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...datasets.formats.checking import held_out
+from ...datasets.dataset import Dataset, SavedSplit
+from ...datasets.formats.checking import check
+from ...datasets.formats.discover import on_main
+from ...datasets.formats.draft import UNSPLIT, Draft
 from ...datasets.formats.listing import image_files
+from ...datasets.holdout import Earlier, with_val
 from ...datasets.images import load_square
 from ...datasets.loading.loaders import EvalLoader, TrainLoader
 from ...datasets.loading.samples import Draw, Sample, ScoredSamples
+from ...datasets.table import AnnotationTable
 from ...models.baselines.darknet import Darknet53, unit_range
-from ...runner import Job, launched, run_job, task_settings
+from ...runner import Job, Resumed, launched, run_job, task_settings
 from ...util.errors import UserError
 from ...util.interface import Losses, Trainable
-from ...util.structures import ImageBatch, Size
+from ...util.structures import Category, ImageBatch, Size
 from .settings import ClassifierConfig
 
 MIN_CROP = 0.6  # of the photo's short side
@@ -53,8 +58,9 @@ class Photos(ScoredSamples):
 
     headline = "accuracy"
 
-    def __init__(self, is_wheat: dict[str, bool], side: int) -> None:
-        self.is_wheat, self.paths, self.side = is_wheat, list(is_wheat), side
+    def __init__(self, table: AnnotationTable, side: int) -> None:
+        self.paths, self.side = table.paths.tolist(), side
+        self.is_wheat = dict(zip(self.paths, (table.counts() > 0).tolist(), strict=True))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -82,27 +88,37 @@ class Photos(ScoredSamples):
         return f"Balanced accuracy on {len(self):,} held-out photos: {100 * metrics['accuracy']:.1f}"
 
 
-def _split(config: ClassifierConfig) -> tuple[Photos, Photos]:
-    train: dict[str, bool] = {}
-    val: dict[str, bool] = {}
-    for name in ("wheat", "others"):
-        if not getattr(config, name):
-            raise UserError(f"Give --{name}, a folder of photos.")
-        paths = list(map(os.path.abspath, image_files(getattr(config, name))))
-        if len(paths) < 2:
-            raise UserError(f"--{name} must be a folder with at least two photos: one to train on and one to hold out.")
-        if shared := (train | val).keys() & paths:
-            raise UserError(f"{min(shared)} is in both --wheat and --others. Keep the folders apart.")
-        for path, is_val in zip(paths, held_out(paths), strict=True):
-            (val if is_val else train)[path] = name == "wheat"
-    return Photos(train, config.image_size), Photos(val, config.image_size)
+def _training_data(config: ClassifierConfig, resumed: Resumed | None) -> tuple[Photos, Photos, SavedSplit]:
+    """A fifth of each folder is held out."""
+    earlier = resumed and Earlier(resumed.checkpoint.split, "", resumed=True)
+    wheat, others = (with_val(_open_folder(config, name), earlier) for name in ("wheat", "others"))
+    if shared := wheat.marks.keys() & others.marks.keys():
+        raise UserError(f"{min(shared)} is in both --wheat and --others. Keep the folders apart.")
+    train, val = (wheat.split(name).joined(others.split(name)) for name in ("train", "val"))
+    split = {name: keys + others.automatic_split[name] for name, keys in wheat.automatic_split.items()}
+    return Photos(train, config.image_size), Photos(val, config.image_size), split
+
+
+def _open_folder(config: ClassifierConfig, name: str) -> Dataset:
+    """A dataset in which each photo of wheat has one box, and each other photo none."""
+    if not (folder := getattr(config, name)):
+        raise UserError(f"Give --{name}, a folder of photos.")
+    draft = Draft([Category(1, "wheat")], relative=True)
+    for path in image_files(folder):
+        image = draft.add_image(os.path.abspath(path), UNSPLIT)
+        if name == "wheat":
+            draft.add_object(image, 0, (0, 0, 1, 1))
+    if len(draft.paths) < 2:
+        raise UserError(f"--{name} must be a folder with at least two photos: one to train on and one to hold out.")
+    return check(draft, folder)
 
 
 def pretrain(settings: Mapping[str, Any]) -> Path:
     config, resumed = task_settings(ClassifierConfig, settings)
     with launched(config) as (device, dtype):
-        (train, val), model = _split(config), WheatOrNot(config.darknet_width)
+        train, val, split = on_main(lambda: _training_data(config, resumed))
+        model = WheatOrNot(config.darknet_width)
         if resumed:
             model.load_state_dict(resumed.checkpoint.model)
-        job = Job("Darknet-53", model, TrainLoader(train, config, device), EvalLoader(val, config, device), val)
-        return run_job(job, config, device, dtype, resumed)
+        loaders = TrainLoader(train, config, device), EvalLoader(val, config, device)
+        return run_job(Job("Darknet-53", model, *loaders, val, split=split), config, device, dtype, resumed)

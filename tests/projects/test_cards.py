@@ -13,11 +13,11 @@ import torch
 from helpers import TINY, edit_coco, log_of, noise, saved, wbdetr
 from PIL import Image
 
-from wbdetr.projects.cards import pipeline
+from wbdetr.projects.cards import generate, pipeline
 from wbdetr.projects.cards.crops import CROP, Crops, cut, open_cards
 from wbdetr.projects.cards.numbers import passes_luhn, random_number
 from wbdetr.projects.cards.perspective import SQUARE, homography, seen_from, viewing_angle
-from wbdetr.projects.cards.reader import BLANK, Label, ReaderOutput, Reading, build_reader
+from wbdetr.projects.cards.reader import BLANK, Label, Reader, ReaderOutput, Reading, build_reader
 from wbdetr.projects.cards.settings import ReaderConfig
 from wbdetr.projects.cards.stn import CARD_SPAN, SpatialTransformer, card_corners, sample
 from wbdetr.util.structures import ImageBatch
@@ -50,7 +50,7 @@ def models(cards, tmp_path_factory):
 @pytest.fixture
 def labelled_boxes(cards, monkeypatch):
     """Stage one finds exactly the labelled boxes."""
-    (table,) = open_cards(str(cards), "", "train")
+    table = open_cards(str(cards)).split("train")
     boxes = {Path(path).name: table.objects(image)[0] for image, path in enumerate(table.paths)}
     for module in ("read", "evaluate"):
         monkeypatch.setattr(f"wbdetr.projects.cards.{module}.find_cards", lambda _, path, __: boxes[Path(path).name])
@@ -101,7 +101,7 @@ def test_the_stn_starts_at_the_identity_and_only_the_projective_one_bends(projec
 
 
 def test_the_sampler_straightens_as_pillow_does(cards):
-    (table,) = open_cards(str(cards), "", "train")
+    table = open_cards(str(cards)).split("train")
     photo = Image.open(table.paths[0])
     crop, centre, half = cut(torch.from_numpy(np.array(photo)), table.size(0), table.boxes[0])
     transform = torch.from_numpy(homography(CARD_SPAN * SQUARE, (table.points[0] - centre) / half)).float()
@@ -131,7 +131,9 @@ def test_read_prints_numbers_and_writes_only_when_asked(models, labelled_boxes, 
     assert wbdetr("cards", "read", cards / "train2017", **models) == 0
     said = capsys.readouterr()
     assert (
-        sum(number in said.out for number in labelled_boxes.numbers) >= 4 and not said.err and not [*tmp_path.iterdir()]
+        sum(number in said.out for number in labelled_boxes.extra("number")) >= 4
+        and not said.err
+        and not [*tmp_path.iterdir()]
     )
     assert wbdetr("cards", "read", cards / "train2017", output_dir="out", **models) == 0
     found = [card for entry in json.loads(Path("out/cards.json").read_text()) for card in entry["cards"]]
@@ -192,8 +194,8 @@ def test_real_photos_mix_in_with_numbers_as_people_type_them_and_no_corners(card
 
     real = shutil.copytree(cards, "real")
     edit_coco(real, "train", as_typed)
-    (table,), (generated,) = (open_cards(str(each), "", "train") for each in (real, cards))
-    assert table.numbers[0] == generated.numbers[0][:4] + "1234"
+    table, generated = (open_cards(str(each)).split("train") for each in (real, cards))
+    assert table.extra("number")[0] == generated.extra("number")[0][:4] + "1234"
     mixed = Crops(table.mixed_with(generated, 0.75))
     assert np.isfinite(mixed.corners).all((1, 2)).mean() == pytest.approx(0.75)
     assert wbdetr("cards", "train", data=real, mix=cards, mix_share=0.75, epochs=1, output_dir="run") == 0
@@ -202,3 +204,23 @@ def test_real_photos_mix_in_with_numbers_as_people_type_them_and_no_corners(card
     assert "An epoch is 8 x 4 images" in capsys.readouterr().out
     edit_coco(real, "train", lambda coco: coco["annotations"][0].update(number="4.24242E+15"))
     assert wbdetr("cards", "train", data=real) == 2 and "4242" not in capsys.readouterr().err
+
+
+def test_a_number_that_passes_luhn_by_chance_is_flagged(models, labelled_boxes, monkeypatch, capsys):
+    guess = Reading("4242424242424242", 0.01, CARD_SPAN * torch.from_numpy(SQUARE))
+    monkeypatch.setattr(Reader, "decode", lambda _, raw, sizes: [guess] * raw.transforms.shape[1])
+    assert wbdetr("cards", "read", labelled_boxes.paths[0], **models) == 0
+    assert "LOW CONFIDENCE" in capsys.readouterr().out
+
+
+def test_a_stopped_generate_leaves_no_dataset(monkeypatch, capsys):
+    write_split = generate._write_split
+
+    def stop_at_val(folder, split, *more):
+        if split == "val":
+            raise KeyboardInterrupt
+        write_split(folder, split, *more)
+
+    monkeypatch.setattr(generate, "_write_split", stop_at_val)
+    assert wbdetr("cards", "generate", output_dir="cards", train=3, val=1) == 130
+    assert wbdetr("cards", "train", data="cards") == 2 and "never finished" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from scipy import ndimage
 
 from wbdetr import UserError
 from wbdetr.projects.segment import masks
-from wbdetr.projects.segment.data import open_photos
+from wbdetr.projects.segment.data import open_masks, photos_in
 from wbdetr.projects.segment.mask_files import read_mask
 
 SIZE = (160, 200)
@@ -119,10 +119,10 @@ def test_inverted_masks_are_refused_even_where_each_object_touches_the_edge():
         Path("data", folder).mkdir(parents=True)
         image.save(f"data/{folder}/a.png")
     with pytest.raises(UserError, match=r"seem inverted: .*a\.png"):
-        open_photos("data")
+        open_masks("data")
 
 
 def test_the_real_rings_have_holes():
-    photos = open_photos(str(real("rings") / "dataset/test"))[""]
+    photos = photos_in(open_masks(str(real("rings") / "dataset")).split("test"))
     found = [masks.decode(rle) for photo in photos for rle in photo.masks]
     assert len(found) == 2 and all(0.01 < mask.mean() < 0.9 * ndimage.binary_fill_holes(mask).mean() for mask in found)

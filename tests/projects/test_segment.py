@@ -3,7 +3,7 @@
 import json
 import shutil
 import sys
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -15,8 +15,9 @@ from safetensors import safe_open
 from wbdetr import UserError
 from wbdetr.datasets.loading.samples import Draw
 from wbdetr.projects.segment import masks
-from wbdetr.projects.segment.data import Prompted, open_photos
+from wbdetr.projects.segment.data import open_masks, photos_in
 from wbdetr.projects.segment.model import Prompts, Sam, load_sam
+from wbdetr.projects.segment.samples import Prompted
 from wbdetr.projects.segment.segmenter import Segmenter
 
 CPU = {"device": "cpu", "precision": "fp32"}
@@ -81,7 +82,7 @@ def test_a_mask_that_cannot_be_trusted_is_named(rings, fault):
             path
         )
     with pytest.raises(UserError, match=r"ring1\.png"):
-        open_photos("data")
+        open_masks("data")
 
 
 def test_coco_polygons_and_both_kinds_of_rle_agree(own_shapes):
@@ -95,14 +96,16 @@ def test_coco_polygons_and_both_kinds_of_rle_agree(own_shapes):
             row["segmentation"] = segmentation
 
     with pytest.raises(UserError, match="has no masks"):
-        open_photos(str(own_shapes))
+        open_masks(str(own_shapes))
     edit_coco(own_shapes, "train", outline)
-    found = [masks.decode(rle) for photo in open_photos(str(own_shapes))["train"] for rle in photo.masks]
+    found = [
+        masks.decode(rle) for photo in photos_in(open_masks(str(own_shapes)).split("train")) for rle in photo.masks
+    ]
     assert len(found) == 3 and all((mask == square).all() for mask in found)
 
 
 def test_augmentation_keeps_pixels_masks_and_jittered_boxes_together(rings):
-    samples, boxes = Prompted(open_photos(str(rings))["train"], 64, jitter=0.05, augment=True), set()
+    samples, boxes = Prompted(photos_in(open_masks(str(rings)).split("train")), 64, jitter=0.05, augment=True), set()
     for seed in range(12):
         (pixels, _, (box,)), (mask,), *_ = samples.sample(Draw(0, seed))
         golden = pixels.amax(2).int() - pixels.amin(2) > 50
@@ -153,6 +156,7 @@ def test_predict_writes_masks_at_the_original_size_for_given_and_detected_boxes(
     assert wbdetr("segment", "predict", photo, "--box", 80, 70, 25, 13, adapter=adapter) == 2
     assert "top-left" in capsys.readouterr().err
     assert wbdetr("segment", "predict", photo, adapter=adapter) == 2
+    assert wbdetr("segment", "predict", photo, "--box", 0.1, 0.1, 0.9, 0.9, adapter=adapter) == 2
     assert wbdetr("segment", "predict", photo, "--box", 1, 1, 9, 9, adapter=tiny_run) == 2
 
 
@@ -160,3 +164,65 @@ def test_the_core_runs_without_the_extra_and_segment_says_what_is_missing(shapes
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert wbdetr(cfg=TINY, data=shapes, epochs=1) == 0
     assert wbdetr("segment", "train", data=rings) == 2 and ".[segment]" in capsys.readouterr().err
+
+
+def test_a_hub_name_reaches_the_hub_as_typed_and_pinned_even_on_windows(tiny_sam, monkeypatch):
+    class WindowsPath(PureWindowsPath):
+        def expanduser(self):
+            return self
+
+        def is_dir(self):
+            return False
+
+    asked = set()
+
+    def hf_hub_download(repository, name, revision):
+        asked.add((repository, len(revision)))
+        return str(tiny_sam / name)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", hf_hub_download)
+    monkeypatch.setattr("wbdetr.projects.segment.model.Path", WindowsPath)
+    Segmenter(**CPU)
+    assert asked == {("facebook/sam-vit-base", 40)}
+
+
+def test_cvats_brushed_masks_train(own_shapes, tiny_sam, capsys):
+    def brush(coco):
+        coco["info"] = {"contributor": "", "date_created": "", "description": "", "url": "", "version": "", "year": ""}
+        for row in coco["annotations"]:
+            x, y, width, height = map(round, row["bbox"])
+            (mask := np.zeros((72, 96), dtype=bool))[y : y + height, x : x + width] = True
+            counts = np.diff([0, *np.flatnonzero(np.diff(mask.ravel("F"), prepend=False)), mask.size]).tolist()
+            row |= {
+                "segmentation": {"size": [72, 96], "counts": counts},
+                "iscrowd": 1,
+                "attributes": {"occluded": False},
+            }
+        brushed.append(len(coco["annotations"]))
+
+    brushed = []
+    for split in ("train", "val"):
+        edit_coco(own_shapes, split, brush)
+    assert [len(table.labels) for table in open_masks(str(own_shapes)).splits.values()] == brushed
+    assert wbdetr("segment", "train", data=own_shapes, base=tiny_sam, targets="decoder", epochs=1, **CPU) == 0
+
+
+def test_unsplit_data_keeps_its_held_out_photos_in_a_resumed_run_and_in_eval(rings, tiny_sam, capsys):
+    data = shutil.copytree(rings / "train", Path("data"))
+    common = {"data": data, "base": tiny_sam, "targets": "decoder", "output_dir": "run", **CPU}
+    assert wbdetr("segment", "train", epochs=1, **common) == 0
+    held_out = saved("run")["split"]["val"]
+    shutil.copytree(rings / "test", data, dirs_exist_ok=True)
+    assert wbdetr("segment", "train", epochs=2, resume="auto", **common) == 0
+    assert saved("run")["split"]["val"] == held_out and len(saved("run")["split"]["train"]) == 6
+    assert wbdetr("segment", "eval", "run/adapter.safetensors", data=data, **CPU) == 0
+    assert "Scoring 1 val photos" in capsys.readouterr().out
+    assert wbdetr("segment", "eval", base=tiny_sam, data=data, **CPU) == 0
+    assert "Scoring 7 " in capsys.readouterr().out
+
+
+def test_a_test_photo_is_not_trained_on(rings):
+    data = shutil.copytree(rings, Path("data"))
+    for kind in ("images", "masks"):
+        shutil.copy(data / "test" / kind / "ring5.png", data / "train" / kind / "again.png")
+    assert len(open_masks("data").split("train")) == 5
