@@ -1,4 +1,4 @@
-"""Serve a page, to this machine only, on which to drop an image and see its boxes."""
+"""Serve a page, to this machine only, on which to drop a photo, see its boxes and save them."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,13 @@ def run(argv: Sequence[str]) -> int:
     parser = Parser("demo", __doc__)
     parser.add_weights()
     parser.add_port()
-    parser.add_named_settings("Settings", "tile", "image_size", "max_size", "device", "precision")
+    parser.add_named_settings("Settings", "tile", "image_size", "max_size", "device", "precision", "runtime")
     args = parser.read(argv)
     settings = typed_settings(args)
 
-    from ..inference.demo import build_page, serve
+    from ..inference.demo.detect import DetectionDemo
+    from ..inference.demo.server import serve
     from ..workflows.api import load
 
-    serve(build_page(load(args.checkpoint, **settings)), args.port)
+    serve(DetectionDemo(load(args.checkpoint, **settings), args.checkpoint), args.port)
     return 0

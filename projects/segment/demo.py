@@ -1,61 +1,79 @@
-"""The demo page: drop an image, click two corners, see the mask."""
+"""`wbdetr segment demo`: drop a photo, draw boxes, save the masks."""
 
-from dataclasses import dataclass
+import io
+import tempfile
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from ...inference.drawing import class_colour, draw_objects
-from ...inference.sources import source_picture
-from ...util.errors import UserError, import_extra
+from ...datasets.formats.writing import UniqueStems
+from ...inference.demo.server import Demo, Upload, encoded
+from ...util.files import write_json
 from . import masks
-from .evaluate import draw_masks
+from .masks import Rle
+from .predict import INDEX, Objects, draw_segmented, save_masks
 from .segmenter import Embedded, Segmenter
-
-FIRST_CORNER, SECOND_CORNER = "Click one corner of the object.", "Now click the opposite corner."
 
 
 @dataclass
-class Visit:
-    """One visitor's image, and the corner that waits for its opposite."""
-
-    picture: Image.Image
+class Photo:
     embedded: Embedded
-    corner: list[int] | None = None
+    # By box in pixels: its mask, and the same at the preview's size.
+    masks: dict[tuple[int, ...], tuple[Rle, Rle]] = field(default_factory=dict)
 
 
-def build_page(segmenter: Segmenter) -> Any:
-    gradio = import_extra("gradio", "demo")
+class SegmentDemo(Demo[Photo]):
+    title = "Boxes to masks"
 
-    def open_image(path: str | None) -> tuple[Visit | None, Image.Image | None, str]:
-        """The slow half of SAM runs once for each image."""
-        try:
-            visit = Visit(source_picture(path), segmenter.embed(path)) if path else None
-        except UserError as error:
-            return None, None, str(error)
-        return (visit, visit.picture, FIRST_CORNER) if visit else (None, None, "")
+    def __init__(self, segmenter: Segmenter, adapter: str | None) -> None:
+        self.segmenter = segmenter
+        self.model = segmenter.base + (f", with the adapter {adapter}" if adapter else ", untuned")
+        self.controls = Path(__file__).with_suffix(".html").read_text("utf-8")
 
-    def click(visit: Visit | None, event: Any) -> tuple[Image.Image | None, str]:
-        if visit is None:
-            return None, ""
-        picture, colour = visit.picture.copy(), class_colour(1)
-        if visit.corner is None:
-            visit.corner = event.index
-            return draw_objects(picture, [event.index * 2], [""], [colour], [[event.index]]), SECOND_CORNER
-        (x1, x2), (y1, y2) = map(sorted, zip(visit.corner, event.index, strict=True))
-        visit.corner, rles = None, segmenter.segment(visit.embedded, [[x1, y1, x2, y2]])
-        note = f"The mask in {x1} {y1} {x2} {y2} covers {masks.decode(rles[0]).sum():,} pixels. {FIRST_CORNER}"
-        return draw_objects(draw_masks(picture, rles), [[x1, y1, x2, y2]], [""], [colour]), note
+    def analyse(self, path: str) -> Photo:
+        return Photo(self.segmenter.embed(path))
 
-    click.__annotations__["event"] = gradio.SelectData  # Gradio passes the click to the argument of this type.
-    with gradio.Blocks(title="Boxes to masks", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
-        visit = gradio.State()
-        with gradio.Row():
-            with gradio.Column(scale=1):
-                image = gradio.Image(label="Image", type="filepath", image_mode=None, sources=["upload", "clipboard"])
-                note = gradio.Textbox(label="Next", lines=2, interactive=False)
-            with gradio.Column(scale=2):
-                canvas = gradio.Image(label="Mask", interactive=False, format="jpeg", elem_id="canvas")
-        image.change(open_image, image, [visit, canvas, note])
-        canvas.select(click, visit, [canvas, note], show_progress="hidden")
-    return page
+    def view(self, upload: Upload[Photo], choices: dict[str, Any]) -> tuple[Image.Image, str, list[str]]:
+        objects = self._objects(upload, choices)
+        on_preview = [
+            {
+                "box": [value * upload.preview_scale for value in each["box"]],
+                "segmentation": upload.result.masks[tuple(each["box"])][1],
+            }
+            for each in objects
+        ]
+        lines = [
+            f"{number}  box {each['box']}  {masks.area(each['segmentation']):,} pixels"
+            for number, each in enumerate(objects, 1)
+        ]
+        summary = {0: "No masks yet", 1: "1 mask"}.get(len(objects), f"{len(objects)} masks")
+        return draw_segmented(upload.preview, on_preview), summary, lines
+
+    def save(self, upload: Upload[Photo], choices: dict[str, Any], kind: str) -> bytes:
+        objects = self._objects(upload, choices)
+        if kind == "picture":
+            return encoded(draw_segmented(upload.picture, objects))
+        if kind == "union":
+            union = masks.union([each["segmentation"] for each in objects])
+            return encoded(Image.fromarray(masks.decode(union)).convert("L"), "PNG")
+        with tempfile.TemporaryDirectory() as name, zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            folder = Path(name)  # As `segment predict` fills it.
+            entry = save_masks(upload.picture, objects, folder, UniqueStems()(upload.name))
+            write_json(folder / INDEX, [{"file": upload.name} | entry])
+            for path in sorted(folder.rglob("*.*")):
+                archive.write(path, path.relative_to(folder))
+        return file.getvalue()
+
+    def _objects(self, upload: Upload[Photo], choices: dict[str, Any]) -> Objects:
+        """The page's boxes are fractions of the photo. SAM runs only for those that are new."""
+        photo = upload.result
+        boxes = (np.reshape(choices["boxes"], (-1, 4)) * (upload.picture.size * 2)).round().astype(int).tolist()
+        new = [box for box in boxes if tuple(box) not in photo.masks]
+        for box, rle in zip(new, self.segmenter.segment(photo.embedded, new), strict=True):
+            small = Image.fromarray(masks.decode(rle)).resize(upload.preview.size)
+            photo.masks[tuple(box)] = rle, masks.encode(np.asarray(small))
+        return [{"box": box, "segmentation": photo.masks[tuple(box)][0]} for box in boxes]
