@@ -96,11 +96,11 @@ def _thresholds(text: str) -> list[tuple[str, float]]:
 
 
 def _summary(job: "PredictionJob") -> str:
-    tally, own = job.tally, " (or its class's own)" if job.options.threshold else ""
+    totals, own = job.totals, " (or its class's own)" if job.options.threshold else ""
     line = (
-        f"Found {tally.detections.total():,} objects with a score of {job.predictor.threshold:.2f}{own} or more "
-        f"in {tally.pictures:,} pictures."
+        f"Found {totals.detections.total():,} objects with a score of {job.predictor.threshold:.2f}{own} or more "
+        f"in {totals.pictures:,} pictures."
     )
     if job.options.track:
-        line += f" Of these, {tally.different().total():,} were different objects."
-    return f"{line}\n{tally.describe(job.options.track)}" if tally.detections else line
+        line += f" Of these, {totals.different().total():,} were different objects."
+    return f"{line}\n{totals.describe(job.options.track)}" if totals.detections else line

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from .captions import place_captions
-from .lettering import bundled_font as bundled_font
 from .lettering import lettering, line_height
 
 Colour = tuple[int, int, int]

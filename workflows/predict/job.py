@@ -23,7 +23,7 @@ from ...training.signals import StopRequest
 from ...util.console import Progress, say, warn
 from ...util.errors import Interrupted, UserError, import_extra
 from ...util.files import completing
-from .outputs import CountsTable, JsonList, Tally
+from .outputs import CountsTable, JsonList, Totals
 from .prelabels import PreLabels, stem_of
 
 JPEG_QUALITY = 90
@@ -70,7 +70,7 @@ class Options:
 class PredictionJob:
     def __init__(self, predictor: Predictor, folder: Path, options: Options) -> None:
         self.predictor, self.folder, self.options = predictor, folder, options
-        self.tally = Tally()
+        self.totals = Totals()
         self.failures: list[UserError] = []
         self._stems, self._stop = UniqueStems(), StopRequest()
         self._pre_labels, self._was_full = PreLabels(predictor.classes), False
@@ -156,7 +156,7 @@ class PredictionJob:
         self._entries.append({"file": found.source} | ({"picture": picture} if picture else {}) | found.to_dict())
         if self.options.dataset_format:
             self._pre_labels.add(found)
-        self.tally.add(found)
+        self.totals.add(found)
         self._warn_if_full(found)
         self._counts.append(found)
 

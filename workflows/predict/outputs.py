@@ -82,7 +82,7 @@ def _row(cells: Sequence[object]) -> bytes:
     return csv_text([cells]).encode(errors="backslashreplace")
 
 
-class Tally:
+class Totals:
     """The whole job's counts."""
 
     def __init__(self) -> None:
