@@ -20,6 +20,7 @@ from wbdetr.projects.cards.perspective import SQUARE, homography, seen_from, vie
 from wbdetr.projects.cards.reader import BLANK, Label, Reader, ReaderOutput, Reading, build_reader
 from wbdetr.projects.cards.settings import ReaderConfig
 from wbdetr.projects.cards.stn import CARD_SPAN, SpatialTransformer, card_corners, sample
+from wbdetr.projects.cards.train import _training_data
 from wbdetr.util.structures import ImageBatch
 
 
@@ -224,3 +225,14 @@ def test_a_stopped_generate_leaves_no_dataset(monkeypatch, capsys):
     monkeypatch.setattr(generate, "_write_split", stop_at_val)
     assert wbdetr("cards", "generate", output_dir="cards", train=3, val=1) == 130
     assert wbdetr("cards", "train", data="cards") == 2 and "never finished" in capsys.readouterr().err
+
+
+def test_mix_brings_no_val_photo_into_training(cards):
+    leaky = shutil.copytree(cards, Path("leaky"))
+    shutil.rmtree(leaky / "val2017")
+    (leaky / "annotations/instances_val2017.json").unlink()
+    shutil.copy(cards / "val2017/val_000001.jpg", leaky / "train2017/again.jpg")
+    edit_coco(leaky, "train", lambda coco: coco["images"].append({"id": 99, "file_name": "again.jpg"}))
+    training, *_ = _training_data(ReaderConfig(data=str(cards), mix="leaky"), None)
+    names = {path.partition("leaky/train2017/")[2] for path in training.table.paths}
+    assert "train_000001.jpg" in names and "again.jpg" not in names
