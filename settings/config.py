@@ -42,8 +42,8 @@ class DetectorLaunch(Launch):
     eval: bool = setting(False, "score the checkpoint and stop")
     split: Literal["train", "val", "test"] = setting("val", "the split that --eval scores")
     compile: bool = setting(False, "compile the encoder with torch.compile")
-    runtime: Literal["auto", "onnxruntime", "openvino"] = setting(
-        "auto", "what runs an .onnx file; auto is onnxruntime if it is installed"
+    runtime: Literal["auto", "torch", "onnxruntime", "openvino"] = setting(
+        "auto", "what runs the model; auto is onnxruntime, if installed, for an .onnx file and a small model on a CPU"
     )
     cuda_graphs: bool = setting(False, "record a training pass once for each padded size, and replay it")
     plugin: str = setting("", "a Python file of yours that defines MODELS or ELEMENTS; a flag only, because it is run")

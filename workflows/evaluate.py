@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from .. import engine
+from ..datasets.formats.coco import TEST_IMAGES
 from ..datasets.loading.detection import eval_loader
 from ..datasets.scoring.evaluator import SetEvaluator
 from ..datasets.splits import Earlier, scored_table
 from ..datasets.table import AnnotationTable
 from ..datasets.tiles import cut_into_tiles
 from ..inference.export.description import Exported
-from ..inference.export.network import ExportedNetwork
-from ..inference.export.opening import open_weights
+from ..inference.export.opening import exported_network, open_weights
+from ..inference.export.runtimes import ONNX_RUNTIMES
 from ..models.build import build_element
 from ..models.weights import inference_model
 from ..runner import launched
@@ -103,7 +104,8 @@ def _table(checkpoint: Checkpoint, config: Config, may_be_unlabelled: bool = Fal
     """The images to score. Only a test split, such as COCO's test-dev, may keep its labels secret."""
     earlier = Earlier(checkpoint.split, checkpoint.config.get("coco_path", ""))
     table = scored_table(config, build_element(config).keypoints, earlier)
-    if not table.counts().any() and not (may_be_unlabelled and config.split == "test"):
+    is_test = config.split == "test" or Path(config.coco_path).name.startswith(TEST_IMAGES)
+    if not table.counts().any() and not (may_be_unlabelled and is_test):
         hint = " For detections without scores, give --split test." if may_be_unlabelled else ""
         raise UserError(f"The {config.split} split of {config.coco_path} has no boxes to score against.{hint}")
     known = table.labels_in(checkpoint.classes) >= 0
@@ -125,11 +127,9 @@ def _run(
     inputs = cut_into_tiles(table.relabelled(checkpoint.classes), config.tile)
     if (most := inputs.counts().max()) > (config.num_queries or most):
         warn(f"An image holds {most} objects, and the model's {config.num_queries} queries cannot find them all.")
-    if isinstance(checkpoint, Exported):
-        predictions = ExportedNetwork(checkpoint, config).detect_for_scoring(inputs)
+    if isinstance(checkpoint, Exported) or config.runtime in ONNX_RUNTIMES:
+        predictions = exported_network(checkpoint, config).detect_for_scoring(inputs)
         return evaluator, engine.Evaluation(scorer.score(predictions) if scorer else {}, {}, predictions)
-    if config.runtime != "auto":
-        raise UserError("--runtime is for .onnx files. Write one with wbdetr export.")
     model, loader = inference_model(config, checkpoint, device, dtype), eval_loader(inputs, config, device)
     with closing(loader.workers):
         return evaluator, engine.evaluate(model, loader, scorer, device, dtype)

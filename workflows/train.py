@@ -77,8 +77,8 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
 
     with launched(config) as (device, dtype):
         _warn_of_unused(from_file, config, start.source)
-        config, _dataset = _by_size_of_data(if_small, flags) if if_small else (config, None)
-        data = training_data(config, build_element(config).keypoints, start.earlier())
+        config, dataset = _by_size_of_data(if_small, flags) if if_small else (config, None)
+        data = training_data(config, build_element(config).keypoints, start.earlier(), dataset)
         if start.source and data.train.names_missing_from(start.source.classes):
             config = for_new_classes(config, from_file, flags)
         job, config = _build_job(for_this_launch(config, flags, resumed), data, start, device, dtype)
