@@ -89,9 +89,7 @@ def _decode(path: str) -> np.ndarray | str:
 def _same_but_for_case(dataset: Dataset, paths: list[str]) -> list[str]:
     used = {table.classes[label] for table in dataset.splits.values() for label in np.unique(table.labels)}
     kinds = {
-        "classes count as different ones, though their names differ only in case, or not at all": [
-            each.name for each in sorted(used)
-        ],
+        "classes are kept apart, though their names differ only in case": [each.name for each in sorted(used)],
         "files differ only in case, so one is lost in a copy to Windows or a Mac": paths,
     }
     warnings = []

@@ -134,6 +134,7 @@ def test_one_folder_for_val_and_test_is_val_and_one_for_all_is_unsplit(order):
         "d/data.yaml", "\n".join(["train: images/train", "test: images/val", "val: images/val", "names: [a]"][::order])
     )
     assert splits_of("d") == {"train": "abcde", "val": "f"}
+    shutil.rmtree("d/labels/val")
     write("d/data.yaml", "train: images/train\nval: images/train\nnames: [a]")
     assert list(map(len, splits_of("d").values())) == [4, 1]
 
