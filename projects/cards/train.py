@@ -32,7 +32,7 @@ def train(settings: Mapping[str, Any]) -> Path:
 
 
 def _training_data(config: ReaderConfig, resumed: Resumed | None) -> tuple[Crops, Crops, SavedSplit]:
-    earlier = resumed and Earlier(resumed.checkpoint.split, config.data, resumed=True)
+    earlier = Earlier(resumed.checkpoint.split, config.data, resumed=True) if resumed else None
     dataset = announce(with_val(open_cards(config.data, config.images), earlier))
     train, val = dataset.split("train", every_image=False), dataset.split("val")
     if config.mix:

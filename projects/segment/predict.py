@@ -48,7 +48,7 @@ def write_masks(
 def save_masks(picture: Image.Image, objects: Objects, folder: Path, stem: str) -> dict[str, Any]:
     """Writes one photo's masks and its drawn copy, and returns its entry in the index."""
     (folder / "masks").mkdir(exist_ok=True)
-    detections = [each | {"mask": f"masks/{stem}-{number}.png"} for number, each in enumerate(objects, 1)]
+    detections: Objects = [each | {"mask": f"masks/{stem}-{number}.png"} for number, each in enumerate(objects, 1)]
     for each in detections:
         Image.fromarray(masks.decode(each["segmentation"])).convert("L").save(folder / each["mask"])
     draw_segmented(picture, objects).save(folder / f"{stem}.jpg", quality=90)

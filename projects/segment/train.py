@@ -69,7 +69,7 @@ def _split(config: AdapterConfig, resumed: Resumed | None) -> Dataset:
     """With a val split, unless `val_share` is 0. A test split is never touched."""
     dataset = open_masks(config.data, config.images)
     if config.val_share:
-        earlier = resumed and Earlier(resumed.checkpoint.split, config.data, resumed=True)
+        earlier = Earlier(resumed.checkpoint.split, config.data, resumed=True) if resumed else None
         dataset = with_val(dataset, earlier, config.val_share)
         if not dataset.has("val"):
             raise UserError(f"{config.data} has too few photos with masks to hold one out. Add --val_share 0.")

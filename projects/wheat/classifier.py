@@ -90,7 +90,7 @@ class Photos(ScoredSamples):
 
 def _training_data(config: ClassifierConfig, resumed: Resumed | None) -> tuple[Photos, Photos, SavedSplit]:
     """A fifth of each folder is held out."""
-    earlier = resumed and Earlier(resumed.checkpoint.split, "", resumed=True)
+    earlier = Earlier(resumed.checkpoint.split, "", resumed=True) if resumed else None
     wheat, others = (with_val(_open_folder(config, name), earlier) for name in ("wheat", "others"))
     if shared := wheat.marks.keys() & others.marks.keys():
         raise UserError(f"{min(shared)} is in both --wheat and --others. Keep the folders apart.")
