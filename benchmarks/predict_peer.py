@@ -38,7 +38,7 @@ if __name__ == "__main__":
             image, seconds = np.load(f"image_{height}x{width}.npy"), []
             for _ in range(calls):
                 torch.set_num_threads(1)  # The peer chooses a number of its own when it sets up.
-                started = time.thread_time()
+                started = time.process_time()
                 yolo.predict(image, imgsz=(height, width), device="cpu", verbose=False)
-                seconds.append(time.thread_time() - started)
+                seconds.append(time.process_time() - started)
             print(json.dumps(seconds), file=answers, flush=True)

@@ -1,6 +1,6 @@
 """An exported file as the network behind a predictor, and under `--eval`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,6 @@ from ...datasets.loading.augment import Placement, Plan
 from ...datasets.loading.render import FILL, Renderer
 from ...datasets.table import AnnotationTable
 from ...models.class_scores import QualityScores
-from ...models.set_detector import to_instances
 from ...settings.config import Config
 from ...util.console import Progress
 from ...util.device import pick_dtype
@@ -65,16 +64,14 @@ class ExportedNetwork(Network):
         if frame != size:
             pixels = np.full((*frame, 3), FILL, dtype=np.uint8)
             pixels[: size[0], : size[1]] = image.numpy()
-        outputs = self._session(np.ascontiguousarray(pixels[None]))
-        stretch = np.float32([frame[1] / size[1], frame[0] / size[0]])  # From fractions of the frame to the image's.
-        boxes = np.minimum(outputs["boxes"] * np.tile(stretch, 2), 1)
-        labels = np.array([[self._label_of[number] for number in outputs["labels"][0].tolist()]])
-        points = [outputs["points"] * stretch] if "points" in outputs else []
-        on_image = (outputs["boxes"][..., :2] * stretch <= 1).all(-1)
-        columns = [torch.from_numpy(each) for each in (boxes, outputs["scores"] * on_image, labels, *points)]
-        repeated = _repeats([boxes, *points]) if self.exported.format_version == 1 else None
-        (found,) = to_instances(columns, [original], repeated)
-        return found, outputs[LOGITS][0, columns[1][0].numpy() > 0] if LOGITS in outputs else None
+        row = {name: output[0] for name, output in self._session(np.ascontiguousarray(pixels[None])).items()}
+        row["labels"] = np.array([self._label_of[number] for number in row["labels"].tolist()])
+        if frame != size:
+            row = _unframed(row, np.float32([frame[1] / size[1], frame[0] / size[0]]))
+        found = in_pixels(row, original)
+        if self.exported.format_version == 1:
+            found = replace(found, runner_up=_repeats(found))
+        return found, row[LOGITS][row["scores"] > 0] if LOGITS in row else None
 
     def _start(self) -> Session:
         model = type(self.exported.graph)()
@@ -104,11 +101,26 @@ class ExportedNetwork(Network):
             raise UserError(f"{path} was exported with --size {size[0]} {size[1]}, so its input size cannot change.")
 
 
-def _repeats(places: list[np.ndarray]) -> Tensor:
-    """[1, n], true where the places [1, n, ...] came in an earlier row: the same query under a less likely class."""
-    rows = np.hstack([each.reshape(each.shape[1], -1) for each in places])
-    repeated = torch.ones(1, len(rows), dtype=torch.bool)
-    repeated[0, np.unique(rows, axis=0, return_index=True)[1]] = False
+def in_pixels(row: Mapping[str, np.ndarray], size: Size) -> Instances:
+    """From one image's outputs to its pixels. In numpy, whose calls on small arrays cost a fraction of torch's."""
+    scale, keep = np.float32(size[::-1] * 2), row["scores"] > 0
+    columns = {"boxes": row["boxes"] * scale, "labels": row["labels"], "scores": row["scores"]}
+    if "points" in row:
+        columns["points"] = row["points"] * scale[:2]
+    return Instances(**{name: torch.from_numpy(column[keep]) for name, column in columns.items()})
+
+
+def _unframed(row: dict[str, np.ndarray], stretch: np.ndarray) -> dict[str, np.ndarray]:
+    """From fractions of a frame to those of the image in its corner. What lies wholly on the padding scores 0."""
+    boxes, points = row["boxes"] * np.tile(stretch, 2), {"points": row["points"] * stretch} if "points" in row else {}
+    return row | points | {"boxes": np.minimum(boxes, 1), "scores": row["scores"] * (boxes[:, :2] <= 1).all(1)}
+
+
+def _repeats(found: Instances) -> Tensor:
+    """[n], true where the same place came in an earlier row: the same query under a less likely class."""
+    places = found.boxes if found.points is None else torch.cat([found.boxes, found.points.flatten(1)], dim=1)
+    repeated = torch.ones(len(found), dtype=torch.bool)
+    repeated[np.unique(places.numpy(), axis=0, return_index=True)[1]] = False
     return repeated
 
 

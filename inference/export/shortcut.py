@@ -11,18 +11,19 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...models.accelerate.streamline import streamline
-from ...models.set_detector import SetDetector, to_instances
+from ...models.set_detector import SetDetector
 from ...models.weights import restore_model
 from ...settings.config import Config
 from ...util.checkpoint import Checkpoint
 from ...util.structures import Category, Instances, Size
 from ..network import TorchNetwork
-from .description import OUTPUTS
 from .graph import CHECKED_SHAPES, Exportable, check
+from .network import in_pixels
 from .runtimes import Session, onnxruntime_session
 
 MOST_PARAMETERS, MOST_PIXELS = 4_000_000, 1 << 21
@@ -42,9 +43,9 @@ class TracingNetwork(TorchNetwork):
     def detect(self, images: Sequence[Tensor], original_sizes: Sequence[Size]) -> list[Instances]:
         if images[0].shape[0] * images[0].shape[1] > MOST_PIXELS or self._session is None:
             return super().detect(images, original_sizes)
-        batch = images[0][None].contiguous() if len(images) == 1 else torch.stack(list(images))
-        outputs = self._session(batch.numpy())
-        return to_instances([torch.from_numpy(outputs[name]) for name in OUTPUTS if name in outputs], original_sizes)
+        outputs = self._session(np.stack([image.numpy() for image in images]))
+        rows = [{name: output[number] for name, output in outputs.items()} for number in range(len(images))]
+        return list(map(in_pixels, rows, original_sizes))
 
     @cached_property
     def _session(self) -> Session | None:

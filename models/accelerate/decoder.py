@@ -14,6 +14,9 @@ from ..boxes import TINY
 from ..predictions import ABSENT, Predictions, RawOutput
 from .encoder import Folded
 
+# From a box's centre and size to how far it reaches leftwards, upwards, rightwards and downwards from the origin.
+REACHES = torch.tensor([[-1, 0, 0.5, 0], [0, -1, 0, 0.5], [1, 0, 0.5, 0], [0, 1, 0, 0.5]])
+
 
 class Planes(NamedTuple):
     """A grid as `grid_sample` reads it. (box + shift) * scale is a box in its units, in which the grid is 2 wide."""
@@ -35,12 +38,13 @@ class StreamlinedPatch(nn.Module):
         super().__init__()
         axes = torch.eye(2).repeat(len(plain.offsets), 1)  # [2 * samples, 2]: x and y in turn
         self.matrix = nn.Buffer(torch.cat([axes, axes * plain.offsets.reshape(-1, 1)], dim=1))
-        self.corner, self.samples = nn.Buffer(-torch.ones(len(axes))), len(plain.offsets)
+        self.samples = len(plain.offsets)
 
     def forward(self, boxes: Tensor, planes: Planes) -> Tensor:
         """Boxes [4, B * Q] to [B * Q, channels * samples]."""
         batch, channels, _, _ = planes.values.shape
-        places = F.linear((boxes.T + planes.shift) * planes.scale, self.matrix, self.corner)
+        matrix = self.matrix * planes.scale  # For a fixed size, this and the offset are worked out once.
+        places = F.linear(boxes.T, matrix, matrix @ planes.shift - 1)
         samples = F.grid_sample(planes.values, places.view(batch, -1, self.samples, 2), align_corners=False)
         return samples.transpose(1, 2).reshape(-1, channels * self.samples)
 
@@ -59,17 +63,24 @@ class StreamlinedReader(nn.Module):
         return self.from_tokens(self.cut_tokens(boxes, tokens)) + self.from_pixels(self.cut_pixels(boxes, pixels))
 
 
-def overlaps(boxes: Tensor, scores: Tensor) -> Tensor:
-    """As the plain one, from boxes [4, B, Q] and scores [B, Q], and without the distances that only the loss needs."""
-    centre, size = boxes.split(2)
-    low, high, area = centre - 0.5 * size, centre + 0.5 * size, size[0] * size[1] + TINY
-    sides = torch.minimum(high[..., None], high[:, :, None]) - torch.maximum(low[..., None], low[:, :, None])
-    width, height = sides.relu().unbind()
-    intersection, scaled = width * height, 5 * scores
-    signed = intersection / (area[..., None] + area[:, None] - intersection)
-    signed = signed * (scaled[:, None] - scaled[..., None]).clamp(-1, 1)
+def overlaps(boxes: Tensor, scores: Tensor, queries: int) -> Tensor:
+    """As the plain one, from boxes [4, B * Q] and scores [B * Q], and without the distances that the loss needs."""
+
+    def pairs(values: Tensor, *leading: int) -> tuple[Tensor, Tensor]:
+        """As the i and as the j of [..., B, 1, i, j]."""
+        return values.view(*leading, -1, 1, queries, 1), values.view(*leading, -1, 1, 1, queries)
+
+    # Two boxes share the lesser of their reaches each way.
+    left_and_up, right_and_down = torch.minimum(*pairs(REACHES @ boxes, 4)).split(2)
+    width, height = (left_and_up + right_and_down).relu().unbind()
+    intersection, (area_i, area_j), (score_i, score_j) = (
+        width * height,
+        pairs(boxes[2] * boxes[3] + TINY),
+        pairs(scores),
+    )
+    signed = intersection / (area_i + area_j - intersection) * (5 * score_j - 5 * score_i).clamp(-1, 1)
     stronger = signed.relu()
-    return torch.stack([stronger, stronger - signed, stronger * scores.sigmoid()[:, None]], dim=1)
+    return torch.cat([stronger, stronger - signed, stronger * score_j.sigmoid()], dim=1)
 
 
 class StreamlinedOverlapAttention(nn.Module):
@@ -137,7 +148,7 @@ class StreamlinedDecoder(BoxAwareDecoder):
             scores, boxes = logits.amax(-1), self.element.extent(shapes)
             centre, size = boxes.split(2)
             place = [(centre - homes[:2]) / size, (size / self.anchor_size).log(), scores.clamp(min=-10)[None] / 2 + 1]
-            relations = overlaps(boxes.view(4, -1, self.queries), scores.view(-1, self.queries))
+            relations = overlaps(boxes, scores, self.queries)
             x = layer(x + self.describe(torch.cat(place).T), relations, mask, boxes, *planes)
             hidden = self.norm(x)
             logits = logits + class_head(hidden)

@@ -134,13 +134,14 @@ class PerformerMixing(nn.Module):
 
     def forward(self, x: Tensor, _same: Tensor, values: Tensor, batch: int) -> Tensor:
         columns = x.view(batch, -1, x.shape[1]).mT  # [B, D, T]
-        k = (self.to_keys @ columns).unflatten(1, (self.heads, -1))
+        one = x[:1].clamp(1, 1)  # OpenVINO leaves a product in fp32 if it can see that the left side is constant.
+        k = (one * self.to_keys @ columns).unflatten(1, (self.heads, -1))
         logits = self.features @ k - (k * k).sum(2, keepdim=True)  # [B, heads, features, T]
         weights = logits.softmax(-1)
         log_mass = logits.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
         averages = weights.flatten(1, 2) @ values.view(batch, -1, x.shape[1]) * self.blocks
 
-        logits = (self.to_query_logits @ columns).unflatten(1, (self.heads, -1)) + (log_mass + self.query_bias)
+        logits = (one * self.to_query_logits @ columns).unflatten(1, (self.heads, -1)) + (log_mass + self.query_bias)
         weights = (logits - logits.amax(2, keepdim=True)).exp()  # onnxruntime's Softmax would transpose, and back.
         weights = weights / weights.sum(2, keepdim=True)
         return (weights.flatten(1, 2).mT @ averages).flatten(0, 1)
