@@ -223,8 +223,13 @@ class Trainer:
     def save(self, name: str = LAST) -> None:
         """Writes a checkpoint from which the run can resume. Every process must call it."""
         self._count_metrics()
-        training = {"state": asdict(self.state), "optimizer": self.optimiser.state_dict()}
-        training |= {"typed": list(self.config.typed)} | ({"unaveraged": self.average.live} if self.average else {})
+        training: dict[str, Any] = {
+            "state": asdict(self.state),
+            "optimizer": self.optimiser.state_dict(),
+            "typed": list(self.config.typed),
+        }
+        if self.average:
+            training["unaveraged"] = self.average.live
         clock = Clock(0.0)
         self.folder.save(name, self.weights(), training=training)
         self.save_seconds = clock.read()

@@ -39,7 +39,7 @@ class Checkpoint:
     classes: list[Category]
     chosen: list[str] = field(default_factory=list)  # The settings that were worked out from the data.
     metrics: dict[str, Any] = field(default_factory=dict)  # Of the latest evaluation.
-    training: dict[str, Any] | None = None  # What resuming needs: `state` and `optimizer`.
+    training: dict[str, Any] | None = None  # What resuming needs. See `Trainer.save`.
     kind: str = DETECTOR
     split: dict[str, list[str]] | None = None  # Which images the automatic split put where. Formats 1 and 2 lack it.
 

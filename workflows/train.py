@@ -52,7 +52,9 @@ class Start:
 
     def earlier(self) -> Earlier | None:
         checkpoint = self.resumed.checkpoint if self.resumed else self.source
-        return checkpoint and Earlier(checkpoint.split, checkpoint.config.get("coco_path", ""), bool(self.resumed))
+        if checkpoint is None:
+            return None
+        return Earlier(checkpoint.split, checkpoint.config.get("coco_path", ""), bool(self.resumed))
 
 
 def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
