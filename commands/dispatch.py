@@ -15,6 +15,8 @@ COMMANDS = {
     "inspect": "count and check a dataset, and draw samples of it",
     "convert": "write a dataset in the COCO layout",
     "report": "compare runs on one HTML page",
+    "audit": "rank the labels that are most likely wrong",
+    "suggest": "pick the photos that are most worth labelling next",
     "demo": "try a model in the browser",
     "shapes": "generate a small dataset of shapes",
     "wheat": "pretrain Wheatlo, and score and submit for Global Wheat",

@@ -48,9 +48,13 @@ class Section:
             object.__setattr__(self, name, parse_value(spec, getattr(self, name)))
 
 
-@cache
 def settings_of(*sections: type) -> dict[str, Field[Any]]:
     """Each setting's declaration, by name."""
+    return _declarations(sections)
+
+
+@cache
+def _declarations(sections: tuple[type, ...]) -> dict[str, Field[Any]]:
     specs = {}
     for section in sections:
         for spec in fields(section):

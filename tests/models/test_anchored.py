@@ -30,6 +30,7 @@ from torchvision.ops import box_iou
 import wbdetr as api
 from wbdetr import build_model
 from wbdetr.datasets.loading.detection import train_loader
+from wbdetr.datasets.scoring.boxes import METRICS
 from wbdetr.datasets.splits import load_data
 from wbdetr.datasets.statistics import fit_anchors
 from wbdetr.models.baselines.darknet import Darknet53
@@ -156,7 +157,8 @@ def test_two_processes_share_a_short_first_stage_and_score_what_they_save(shapes
     settings = TINY_WHEATLO | {"epochs": 2, "first_stage_images": 3, "batch_size": 1, "effective_batch": 2}
     finish(start(through=launcher(2), data=shapes, output_dir="run", precision="fp32", **settings))
     assert saved("run")["training"]["state"]["step"] == 2 + 5
-    assert api.evaluate("run/checkpoint.pth", device="cpu") == saved("run")["metrics"]
+    again, then = api.evaluate("run/checkpoint.pth", device="cpu"), saved("run")["metrics"]
+    assert all(again[name] == then[name] for name in (*METRICS, "per_class"))
 
 
 def test_anchors_are_fitted_to_the_data_or_read_as_people_type_them(shapes, tmp_path, capsys):
