@@ -1,0 +1,98 @@
+"""`--cfg accurate` through the commands, with the real DINOv2 and the starter weights that the package ships."""
+
+import shutil
+
+import pytest
+import torch
+from helpers import downloaded, finish, launcher, log_of, noise, saved, start, wbdetr
+
+import wbdetr as api
+from wbdetr.datasets.budget import Budget
+from wbdetr.datasets.formats.discover import open_dataset
+from wbdetr.models.pretrained.starter import STARTER, open_starter, save_starter
+from wbdetr.models.weights import open_checkpoint
+from wbdetr.settings.detr import DINOV2
+
+SMALL = {
+    "calm_from": 1,
+    "cfg": "accurate",
+    "image_size": 64,
+    "vit_views": 2,
+    "device": "cpu",
+    "precision": "fp32",
+    "eval_every": 99,
+}
+
+
+@pytest.fixture(scope="module")
+def dinov2():
+    return downloaded(DINOV2)
+
+
+@pytest.fixture(scope="module")
+def run(dinov2, shapes, tmp_path_factory):
+    """Its ViT came from a folder that is gone."""
+    folder = tmp_path_factory.mktemp("accurate")
+    vit = shutil.copytree(dinov2, folder / "vit")
+    assert wbdetr(**SMALL, data=shapes, vit_weights=vit, epochs=2, schedule="step", output_dir=folder / "run") == 0
+    shutil.rmtree(vit)
+    return folder / "run"
+
+
+def test_the_starter_is_small_and_holds_no_vit_and_no_path():
+    starter = open_starter("starter")
+    assert STARTER.stat().st_size < 10e6 and len(starter.classes) == 80
+    assert {name for name in starter.model if name.startswith("vit.")} == {"vit.mean", "vit.std"}
+    assert not any("/" in str(value) for value in starter.config.values())
+
+
+def test_the_starter_finds_shapes_in_a_few_steps(dinov2, tmp_path):
+    assert wbdetr("shapes", train=24, val=10, output_dir="shapes") == 0
+    settings = SMALL | {"image_size": 160, "vit_views": 1, "precision": "auto"}
+    assert wbdetr(**settings, data="shapes", epochs=15, output_dir="run") == 0
+    assert log_of("run")[-1]["test_coco_eval_bbox"][1] > 0.6
+
+
+def test_a_checkpoint_and_its_export_stand_alone(run, tmp_path):
+    assert wbdetr("export", weights=run, output="model.safetensors") == 0
+    assert str(run.parent).encode() not in (tmp_path / "model.safetensors").read_bytes()[:100_000]
+    ours, theirs = (api.load(each).predict(noise(50, 70).numpy(), threshold=0) for each in (run, "model.safetensors"))
+    assert len(ours) and torch.equal(ours.boxes, theirs.boxes)
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(run, shapes):
+    assert wbdetr(**SMALL, data=shapes, epochs=1, schedule="step", output_dir="halves") == 0
+    assert wbdetr(resume="halves", epochs=2) == 0
+    first, second = (saved(each)["model"] for each in (run, "halves"))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_two_processes_train_points_on_tiles(dinov2, shapes):
+    settings = SMALL | {"element": "point", "tile": 64, "batch_size": 4, "epochs": 1, "vit_views": 1}
+    finish(start(through=launcher(2), **settings, data=shapes, output_dir="run"))
+    assert api.load("run").predict(shapes / "val2017/00001.jpg", threshold=0).points.shape[1:] == (1, 2)
+
+
+def test_the_vit_is_frozen_unless_it_has_a_rate_and_a_run_can_be_a_starter(run, shapes, tmp_path):
+    save_starter(open_checkpoint(run), tmp_path / "mine.safetensors")
+    settings = {name: value for name, value in SMALL.items() if name != "vit_views"}
+    assert (
+        wbdetr(**settings, data=shapes, pretrained="mine.safetensors", vit_lr=1e-5, epochs=1, output_dir="tuned") == 0
+    )
+    frozen, tuned = (saved(each)["model"]["vit.layers.3.ffn.expand.weight"] for each in (run, "tuned"))
+    assert 0 < (frozen - tuned).abs().max() < 1e-4
+
+
+def test_another_architecture_needs_no_starter_and_says_so(dinov2, shapes, capsys):
+    settings = SMALL | {"data": shapes, "dec_layers": 1, "hidden_dim": 40, "epochs": 1}
+    assert wbdetr(**settings) == 2 and "--pretrained none" in capsys.readouterr().err
+    assert wbdetr(**settings, pretrained="none", output_dir="run") == 0
+    assert (saved("run")["model"]["vit.std"] != 1).all()
+    assert wbdetr(**settings, vit_cache_gb=1e-6) == 2 and "--vit_cache_gb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("copies", "minutes", "views"), [(1, 5, 6), (40, 5, 2), (5000, 600, 0), (5000, 1, 0)])
+def test_the_cache_follows_the_time_and_memory_that_there_is(shapes, copies, minutes, views):
+    table = open_dataset(shapes).splits["train"].take(torch.arange(10).repeat(copies).numpy())
+    budget = Budget(table, epochs=float("inf"), minutes=minutes, cache_gb=2, on_gpu=False)
+    assert budget.views(budget.tokens(320, 320)) == views
