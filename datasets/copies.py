@@ -30,7 +30,8 @@ VARIANT_MARKS = re.compile(rf"(?i)^{CHANGE}\d*[-_ ]+(\d{{1,2}}[-_ ]+)?(?=.)|(?<=
 
 
 def stem_of(path: str) -> str:
-    return os.path.splitext(os.path.basename(path))[0]
+    name = os.path.basename(path)
+    return name.rpartition(".")[0] or name
 
 
 def first_of_kind(keys: Iterable[Hashable]) -> np.ndarray:
@@ -155,4 +156,4 @@ def photo_names(paths: Sequence[str]) -> list[str]:
 
 def comparable(name: str) -> str:
     """A name as it compares between Windows, a Mac and Linux."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from ..util.errors import UserError, import_extra
 from ..util.structures import Size
-from .depth import deep_values
-from .depth import to_bytes as to_bytes
+from .depth import deep_values, to_bytes
 
 HEIC_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".avif", ".gif"}

@@ -10,7 +10,7 @@ from ..util.structures import Category, Size
 
 ImageId = int | str
 IMAGE_COLUMNS = ("paths", "ids", "sizes", "windows")
-OBJECT_COLUMNS = ("boxes", "labels", "crowd", "areas", "points", "numbers", "outlines", "extras")
+OBJECT_COLUMNS = ("boxes", "labels", "crowd", "areas", "points", "extras")
 HASH_FACTORS = np.random.default_rng(0).integers(1 << 62, size=5) | 1
 
 
@@ -30,8 +30,6 @@ class AnnotationTable:
     # [images, 4], where the images are tiles of larger files: the tile's x and y, then the file's width and height.
     windows: np.ndarray | None = None
     points: np.ndarray | None = None  # [objects, P, 2], x and y in upright pixels; NaN where they are not labelled
-    numbers: np.ndarray | None = None  # [objects], the text printed on each, where the source gives that
-    outlines: np.ndarray | None = None  # [objects], COCO's segmentations as Python objects, only if they were asked for
     extras: np.ndarray | None = None  # [objects], a record of the source's fields that were asked for by name
 
     def __len__(self) -> int:

@@ -89,7 +89,7 @@ def _decode(path: str) -> np.ndarray | str:
 def _same_but_for_case(dataset: Dataset, paths: list[str]) -> list[str]:
     used = {table.classes[label] for table in dataset.splits.values() for label in np.unique(table.labels)}
     kinds = {
-        "classes are kept apart, though their names differ only in case": [each.name for each in sorted(used)],
+        "classes differ only in case, and are kept apart": [each.name for each in sorted(used)],
         "files differ only in case, so one is lost in a copy to Windows or a Mac": paths,
     }
     warnings = []
@@ -128,7 +128,7 @@ def _repeats(dataset: Dataset) -> list[str]:
 
 
 def _near_copies(dataset: Dataset, thumbnails: dict[str, np.ndarray]) -> list[str]:
-    """Leaks that a run leaves in, because they may be other photos: alike in looks or name, but not in labels."""
+    """Leaks that a run leaves in, since they may be other photos."""
     readable = {
         name: [path for path in table.paths.tolist() if path in thumbnails] for name, table in dataset.splits.items()
     }

@@ -8,12 +8,10 @@ import numpy as np
 
 from ...util.errors import UserError, some
 from ..copies import copies, first_of_kind, stem_of
-from ..dataset import SPLITS
-from ..dataset import Dataset as Dataset
+from ..dataset import SPLITS, Dataset
 from ..headers import Headers, read_headers
-from ..holdout import held_out as held_out
 from ..keypoints import boxes_for_bare_points, read_points
-from ..table import AnnotationTable
+from ..table import HASH_FACTORS, AnnotationTable
 from .draft import LEFT_OUT, OBJECT_FIELDS, Draft
 
 ROUNDING_PIXELS = 0.51  # Overshooting an edge by less than this is the exporter's rounding, and not worth a word.
@@ -127,12 +125,14 @@ def _summary(verb: str, table: AnnotationTable, which: np.ndarray, why: str) -> 
 
 def _repeated_objects(table: AnnotationTable) -> np.ndarray:
     """[objects], true for all but the first of those in one image that agree in everything."""
-    _, groups, counts = np.unique(table.box_hashes() + table.owners(), return_inverse=True, return_counts=True)
-    rows = np.flatnonzero(counts[groups] > 1)
-    details = [column[rows].tolist() for column in (groups, table.crowd, table.areas.round(2))]
-    details += [map(repr, column[rows].tolist()) for column in (table.points, table.extras) if column is not None]
-    repeated = np.zeros(len(groups), dtype=bool)
-    repeated[rows] = first_of_kind(zip(*details, strict=True)) != np.arange(len(rows))
+    details = np.column_stack([table.owners(), table.crowd, (100 * table.areas).round()]).astype(np.int64)
+    keys = table.box_hashes() ^ (details @ HASH_FACTORS[:3])
+    if columns := [column.tolist() for column in (table.points, table.extras) if column is not None]:
+        _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        rows = np.flatnonzero(counts[groups] > 1)
+        keys[rows] += first_of_kind(repr([column[row] for column in columns]) for row in rows)
+    repeated = np.ones(len(keys), dtype=bool)
+    repeated[np.unique(keys, return_index=True)[1]] = False
     return repeated
 
 

@@ -3,11 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
-
-import numpy as np
 
 from ...util import distributed
 from ...util.console import say, warn
@@ -62,29 +59,10 @@ def read_dataset(
 
 
 def open_dataset(
-    data: str | Path,
-    images: str | Path = "",
-    only: str = "",
-    keypoints: int = 0,
-    extras: Sequence[str] = (),
-    outlines: bool = False,
+    data: str | Path, images: str | Path = "", only: str = "", keypoints: int = 0, extras: Sequence[str] = ()
 ) -> Dataset:
     """As `read_dataset`, with a val split held out if the data has none."""
-    dataset = with_val(
-        read_dataset(
-            data,
-            images,
-            only,
-            keypoints,
-            extras or ("segmentation" if outlines else "number",) * (outlines or keypoints == 4),
-        )
-    )
-    for name, table in dataset.splits.items():
-        if outlines:
-            dataset.splits[name] = replace(table, outlines=table.extra("segmentation"))
-        elif keypoints == 4 and not extras and any(table.extra("number")):
-            dataset.splits[name] = replace(table, numbers=np.array([str(n or "") for n in table.extra("number")]))
-    return dataset
+    return with_val(read_dataset(data, images, only, keypoints, extras))
 
 
 def load_dataset(

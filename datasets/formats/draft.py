@@ -1,6 +1,7 @@
 """What a format's reader fills in: annotations as written, not yet checked against the images."""
 
 import math
+import unicodedata
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -94,7 +95,7 @@ class Draft:
 
     def label_of(self, name: str) -> int:
         """For formats that have names and no ids. `number_classes` gives those at the end."""
-        if not (name := name.strip()):
+        if not (name := unicodedata.normalize("NFC", name.strip())):
             raise ValueError("an object has no class")
         return self._labels.setdefault(name, len(self._labels))
 

@@ -12,10 +12,7 @@ from ...util.files import read_text
 from ..copies import comparable
 from ..images import SUFFIXES
 from .draft import UNSPLIT
-from .naming import SPLIT_WORDS, around_split_word, parts_of, split_named
-from .naming import name_key as name_key
-from .naming import split_in as split_in
-from .naming import suffix_of as suffix_of
+from .naming import SPLIT_WORDS, around_split_word, name_key, parts_of, split_named, suffix_of
 
 OUTPUT_FOLDERS = ("runs",)  # Ours and Ultralytics': drawn copies and predicted labels, under the photos' own names.
 
@@ -91,6 +88,12 @@ class Listing:
 
     def files(self, *suffixes: str) -> list[str]:
         return [path for suffix in suffixes for path in self._by_suffix[suffix]]
+
+    def texts_called(self, pattern: str) -> list[str]:
+        """The .txt files whose names contain a match, but for label files of images that happen to be called so."""
+        search = re.compile(pattern, re.IGNORECASE).search
+        named = [path for path in self.files(".txt") if search(path, path.rfind(os.sep))]
+        return [path for path in named if not self.has_image(path)]
 
     def images_in(self, folder: str) -> dict[str, list[str]]:
         """The images in a folder, which may lie outside the dataset's, by their `name_key`."""

@@ -22,7 +22,7 @@ def settle_splits(draft: Draft, listing: Listing) -> None:
 def _list_files(draft: Draft, listing: Listing) -> dict[str, list[str]]:
     """The images of each split by the train.txt, val.txt and test.txt of Darknet, or of VOC's ImageSets/Main."""
     lists: dict[str, list[str]] = {}
-    texts = [path for path in listing.files(".txt") if not listing.has_image(path) and split_named(name_key(path))]
+    texts = [path for path in listing.texts_called("train|val|test") if split_named(name_key(path))]
     for path in texts:
         if os.path.basename(folder_of(path)) not in OTHER_TASKS:
             split, lines = split_named(name_key(path)), read_lines(path)

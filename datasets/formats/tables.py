@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from ...util.errors import UserError
+from ...util.errors import UserError, some
 from ...util.files import read_text
 from ...util.structures import Size
 from .draft import Draft
@@ -23,6 +24,7 @@ CORNER_AND_SIDES = ("bboxx", "bboxy", "bboxwidth", "bboxheight")
 WHEAT_2020, WHEAT_2021 = "bbox", "boxesstring"
 UNCLEAR = (("x", "y", "w", "h"), ("x", "y", "width", "height"))  # x and y may be a corner or the centre.
 LAYOUTS = (*CORNERS, CORNER_AND_SIDES, (WHEAT_2020,), (WHEAT_2021,), *UNCLEAR)
+KNOWN = {*IMAGE, *SPLIT, *chain(*LAYOUTS), "imagewidth", "imageheight", "source", "domain"}
 HEADER_WITHIN = 4096
 Row = dict[str, str]
 Box = Sequence[float]
@@ -46,7 +48,9 @@ def read(files: list[str], listing: Listing, draft: Draft) -> None:
                 images = by_split.setdefault(split_named(_cell(row, SPLIT) or "") or file_split, {})
                 if not (name := _cell(row, IMAGE)):
                     raise ValueError("the row names no image")
-                images.setdefault(name, (size, []))[1].extend((draft.label_of(_class(row)), box) for box in _boxes(row))
+                images.setdefault(name, (size, []))[1].extend(
+                    (draft.label_of(_class(row, path, draft)), box) for box in _boxes(row)
+                )
         for split, images in by_split.items():
             for name, found in zip(images, find_images(list(images), path, split, listing, draft), strict=True):
                 if not found:
@@ -82,7 +86,7 @@ def _rows(path: str) -> Iterator[tuple[int, Row]]:
     if (header := _header(text)) is None:
         raise UserError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.")
     above, delimiter = header
-    lines = io.StringIO("".join(text.splitlines(keepends=True)[above:]))
+    lines = io.StringIO("".join(text.splitlines(keepends=True)[above:]), newline=None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         columns = _columns(next(reader))
@@ -102,9 +106,14 @@ def _cell(row: Row, names: Sequence[str]) -> str | None:
     return next((row[name] for name in names if name in row), None)
 
 
-def _class(row: Row) -> str:
+def _class(row: Row, path: str, draft: Draft) -> str:
     name = _cell(row, [*CLASS, *(column for column in row if column.startswith(("class", "cls", "label", "categor")))])
-    return name if name is not None else "wheat" if WHEAT_2020 in row or WHEAT_2021 in row else "object"
+    if name is not None:
+        return name
+    name = "wheat" if WHEAT_2020 in row or WHEAT_2021 in row else "object"
+    if unread := [column for column in row if column and column not in KNOWN]:
+        draft.warn_once(f"All boxes in {path} are called {name}. If {some(unread)} holds classes, call it class.")
+    return name
 
 
 def _boxes(row: Row) -> list[Box]:

@@ -10,7 +10,7 @@ from ..headers import map_files
 from .draft import UNSPLIT, Draft
 from .finding import by_image, neighbours, pair_with_images, swapped
 from .listing import Listing, folder_of, head_of, is_inside
-from .naming import name_key, suffix_of
+from .naming import suffix_of
 from .yolo_description import class_lists, describe, yaml_files
 
 MOST_OVERSHOOT = 2  # Fractions beyond this can only be pixels.
@@ -74,7 +74,7 @@ def _text_files(listed: list[str], listing: Listing) -> list[str]:
         place = next(filter(os.path.isdir, swapped(folder, ["images"], ["labels"])), folder)
         names = sorted(name for name in os.listdir(place) if suffix_of(name) == ".txt" and not name.startswith("."))
         texts += [os.path.join(place, name) for name in names]
-    return [path for path in dict.fromkeys(texts) if name_key(path) not in ("classes", "labels")]
+    return list(dict.fromkeys(texts))
 
 
 def _read_rows(path: str) -> list[Row]:

@@ -33,9 +33,8 @@ def yaml_files(listing: Listing) -> list[str]:
 
 
 def class_lists(listing: Listing) -> list[str]:
-    return listing.files(".names", ".labels") + [
-        each for each in listing.files(".txt") if name_key(each) in CLASS_LISTS
-    ]
+    texts = [path for path in listing.texts_called("classes|labels") if name_key(path) in CLASS_LISTS]
+    return listing.files(".names", ".labels") + texts
 
 
 def describe(source: str, listing: Listing, draft: Draft) -> bool:

@@ -15,9 +15,10 @@ from PIL import Image
 from scenes import photo, write, yolo
 
 from wbdetr import UserError
+from wbdetr.datasets.depth import to_bytes
 from wbdetr.datasets.formats.discover import open_dataset, read_dataset
 from wbdetr.datasets.formats.writing import write_coco, write_yolo
-from wbdetr.datasets.images import load_pixels, opened, page_numbers, to_bytes, upright_size
+from wbdetr.datasets.images import load_pixels, opened, page_numbers, upright_size
 from wbdetr.util.files import write_csv
 
 RAMP = np.tile(np.arange(256), (16, 1))
