@@ -17,7 +17,8 @@ from ..util.errors import UserError
 from ..util.files import replacing
 from .images import SIDEWAYS, opened, orientation, upright_size
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 THREADS, CHUNK = 64, 16
 SLOW_SECONDS = 0.001  # A file that keeps us waiting for longer is worth a thread.
 MARKED_BYTES, MARKED_PLACES = 4096, 8

@@ -110,7 +110,7 @@ def _too_few_boxes(train: AnnotationTable, val: AnnotationTable) -> list[str]:
             warnings.append(f"These classes have too few {why}: {some(few, 20)}.")
     if 2 * (empty := int((train.counts() == 0).sum())) > len(train):
         warnings.append(
-            f"{empty:,} of the {len(train):,} training images have no objects. If they are only unlabelled, remove them."
+            f"{empty:,} of the {len(train):,} training images have no objects. If they are unlabelled, remove them."
         )
     return warnings
 

@@ -49,7 +49,7 @@ def pair_with_images(
     by_folder = defaultdict(list)
     for path in label_files:
         by_folder[folder_of(path)].append(path)
-    pairs = {}
+    pairs: dict[str, str] = {}
     for folder, paths in by_folder.items():
         names, split = list(map(name_of, paths)), listing.split_of_folder(folder)
         found = find_images(names, paths[0], split, listing, draft, any_suffix=True)
@@ -148,7 +148,7 @@ def _folders(stated: str, wanted: set[str], source: str, split: str, listing: Li
 
     named = listing.folders_named(tail[0]) if tail else []
     folders = [each for each in named or listing.image_folders if holds_any(each)]
-    folders = [each for each in folders if not any(map(DERIVED.search, own_parts(each)))]
+    folders = [each for each in folders if not any(map(DERIVED.fullmatch, own_parts(each)))]
     if split and not named and any(listing.split_of_folder(each) == split for each in listing.image_folders):
         folders = [each for each in folders if listing.split_of_folder(each) in (split, "")]  # Else another picture.
     for merit in (

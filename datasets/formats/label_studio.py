@@ -80,7 +80,7 @@ def _regions(task: dict[str, Any], path: str) -> list[Region] | None:
 
 
 def _add_region(draft: Draft, image: int, region: Region) -> None:
-    names = next((region[key] for key in CLASS_KEYS if region.get(key)), ())
+    names: list[str] = next((region[key] for key in CLASS_KEYS if region.get(key)), [])
     if len(names) != 1 or "rle" in region or "radiusX" in region:
         raise ValueError(f"a region of {draft.paths[image]} is not a rectangle, polygon or point with one class")
     label, across, down = draft.label_of(names[0]), region["original_width"] / 100, region["original_height"] / 100

@@ -22,9 +22,8 @@ FILLER = (
 NAMED_FOR_SPLIT = re.compile(rf"(?i){FILLER}*?({'|'.join(SPLIT_WORDS)}){FILLER}*")
 MERE_FILLER = re.compile(rf"(?i){FILLER}*")
 # Folders of pictures that were made from the photos, and carry their names.
-DERIVED = re.compile(
-    r"(?i)mask|segmentation|thumb|preview|overlay|drawn|annotated|visuali|predict|(?<![a-z])(vis|depth|labels?|gt)(?![a-z])"
-)
+MADE = r"masks?|segmentation\w*|thumb(nail)?s?|previews?|overlays?|drawn|annotated|vis|visuali\w+|predict\w*|depth|gt"
+DERIVED = re.compile(rf"(?i)(?:{FILLER}|train|val|test)*?(?:{MADE})(?:{FILLER}|train|val|test|\d)*|labels?")
 
 
 def suffix_of(path: str) -> str:

@@ -39,7 +39,8 @@ def _list_files(draft: Draft, listing: Listing) -> dict[str, list[str]]:
 
 def _by_lists(draft: Draft, lists: dict[str, list[str]]) -> bool:
     """Returns whether the training images are listed."""
-    train, split_of = set(lists.get("train", ())), {}
+    train = set(lists.get("train", ()))
+    split_of: dict[str, str] = {}
     for split in ("train", "test", "val"):  # The later wins.
         images = lists.get(split, [])
         if split != "train" and train and train <= set(images):

@@ -36,7 +36,7 @@ def find(listing: Listing) -> list[list[str]]:
 
 
 def read(files: list[str], listing: Listing, draft: Draft) -> None:
-    split_of_folder = {}
+    split_of_folder: dict[str, str] = {}
     for path in files:
         by_split: dict[str, dict[str, tuple[Size, list[tuple[int, Box]]]]] = {}
         file_split = listing.split_of_file(path)

@@ -47,7 +47,8 @@ def describe(source: str, listing: Listing, draft: Draft) -> bool:
     lists |= {path: _noted_classes(path) for path in listing.files(".json") if name_key(path) == "notes"}
     if suffix_of(source) in YAML:
         description, text = _read_description(source), read_text(source)
-        draft.model_labelled, draft.is_unsplit = MODEL_LABELLED in text, UNSPLIT_NOTE in text
+        draft.model_labelled = MODEL_LABELLED in text
+        draft.is_unsplit = UNSPLIT_NOTE in text and description.get("val") == "val.txt"
         for path in dict.fromkeys([source, *yaml_files(listing)]):
             other = _read_description(path)
             if "names" in other and all(other.get(key) == description.get(key) for key in ("path", "train")):

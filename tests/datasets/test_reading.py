@@ -55,6 +55,13 @@ def test_masks_beside_photos_or_instead_of_them_are_not_photos():
     assert "3 of the images" in refusal("d")
 
 
+def test_bare_names_may_be_spread_over_folders():
+    coco("d/result.json", ABC)
+    for name in ("with_mask/a", "with_mask/b", "without_mask/c"):
+        photo(f"d/images/{name}.jpg")
+    assert sorted("".join(splits_of("d").values())) == list("abc")
+
+
 def test_images_in_an_unusual_place_are_taken_with_a_word_and_two_places_refused():
     coco("d/result.json", ABC, "d/orchard")
     assert "orchard" in warnings_of("d") and not open_dataset("d", "d/orchard").warnings
