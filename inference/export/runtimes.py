@@ -4,7 +4,6 @@ import importlib.util
 import os
 import sys
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from .description import FREE_AXES, INPUT
 ONNX_RUNTIMES = ("onnxruntime", "openvino")
 # Each special session takes a tenth of a second to start, and holds the weights again.
 SPECIAL_AFTER, MOST_SPECIAL_SHAPES, MOST_SPECIAL_BYTES = 4, 3, 20_000_000
-FP32_MARK, MARK_DROPPED_IN = "precise_0", "2027"
 BF16_MODULES = {"StreamlinedTokeniser", "StreamlinedLIET2T", "StreamlinedEncoderLayer", "Encoder", "LocalPosition"}
 BF16_MODULES |= {"PerformerMixing", "SoftmaxMixing", "StreamlinedAttention", "FeedForward", "Folded", "Pyramid"}
 BF16_MODULES |= {"StreamlinedBoxLayer", "StreamlinedReader", "StreamlinedOverlapAttention", "DecoderLayer"}
@@ -77,15 +75,10 @@ def openvino_session(contents: bytes, names: list[str], dtype: torch.dtype) -> S
     openvino = import_openvino()
     core = openvino.Core()
     model = core.read_model(contents)
-    # bf16 would place a box only to one part in 256, so all else is marked to stay in fp32. Our tracer names each node
-    # after its module. Another exporter's graph runs in fp32, as does any once OpenVINO has dropped the mark.
-    exact = [node for node in model.get_ops() if node.get_friendly_name().partition("/")[0] not in BF16_MODULES]
-    rounds = dtype == torch.bfloat16 and len(exact) < len(model.get_ops()) and openvino.__version__ < MARK_DROPPED_IN
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        for node in exact if rounds else ():
-            node.get_rt_info()[FP32_MARK] = ""
+    if dtype == torch.bfloat16:
+        _mix_precisions(openvino, model)
     options = {
-        "INFERENCE_PRECISION_HINT": "bf16" if rounds else "f32",
+        "INFERENCE_PRECISION_HINT": "dynamic",  # As the graph says.
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,
     }
@@ -96,3 +89,26 @@ def openvino_session(contents: bytes, names: list[str], dtype: torch.dtype) -> S
             return dict(zip(names, request.infer(images, share_inputs=True).values(), strict=True))
 
     return run
+
+
+def _mix_precisions(openvino: Any, model: Any) -> None:
+    """Left to itself, OpenVINO would also round the boxes, to one part in 256.
+
+    Our tracer names each node after its module. Another exporter's graph has no such names, and stays in fp32.
+    """
+    fp32, bf16, converted = openvino.Type.f32, openvino.Type.bf16, {}
+    nodes, modules = model.get_ordered_ops(), dict[str, str]()
+    for node in reversed(nodes):  # OpenVINO reads some of ONNX's nodes as several, and names only the last.
+        if "/" in (name := node.get_friendly_name()):
+            modules[name] = name.partition("/")[0]
+        for source in node.input_values():
+            modules[source.get_node().get_friendly_name()] = modules.get(name, "")
+    for node in nodes:
+        wanted = bf16 if modules.get(node.get_friendly_name()) in BF16_MODULES else fp32
+        for port in node.inputs():
+            source = port.get_source_output()
+            if port.get_element_type() in (fp32, bf16) and port.get_element_type() != wanted:
+                if source not in converted:
+                    converted[source] = openvino.opset13.convert(source, wanted).output(0)
+                port.replace_source_output(converted[source])
+        node.validate_and_infer_types()

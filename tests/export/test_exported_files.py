@@ -65,8 +65,10 @@ def test_a_file_predicts_and_scores_as_its_checkpoint(name, runtime, files, dete
 
 
 def test_openvino_keeps_boxes_exact_in_bf16(files, detector, photo):
-    found = api.load(files / "fixed.onnx", runtime="openvino").predict(photo, threshold=0)
+    found = api.load(files / "fixed.onnx", runtime="openvino", precision="bf16").predict(photo, threshold=0)
     assert torch.cdist(detector.predict(photo).boxes, found.boxes, p=torch.inf).amin(1).max() < 0.5
+    fractions = found.boxes / torch.tensor([96, 72, 96, 72])
+    assert (fractions - fractions.bfloat16()).abs().max() > 1e-3  # They were never rounded to it.
 
 
 def test_a_small_checkpoint_predicts_through_onnxruntime_unless_told_not_to(detector, learned, photo):
