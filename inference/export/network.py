@@ -1,6 +1,6 @@
 """An exported file as the network behind a predictor, and under `--eval`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...datasets.loading.augment import Placement, Plan
 from ...datasets.loading.render import FILL, Renderer
+from ...datasets.loading.samples import Sample
 from ...datasets.table import AnnotationTable
 from ...models.class_scores import QualityScores
 from ...settings.config import Config
@@ -47,24 +48,34 @@ class ExportedNetwork(Network):
 
     def detect_for_scoring(self, table: AnnotationTable) -> dict[Any, Instances]:
         """Every image's objects by its id, with the runner-up classes that a checkpoint's AP counts too."""
-        renderer, predictions = Renderer(table), {}
+        predictions = {}
         with Progress("Evaluating") as progress:
-            for image in range(len(table)):
-                original = table.size(image)
-                size = self.input_size(original)
-                sample = renderer.sample(Plan(size, [Placement(image, (0, 0, *original[::-1]), (0, 0, *size[::-1]))]))
-                predictions[sample.id] = _with_runners_up(*self._run(sample.inputs, original))
-                progress.show((image + 1) / len(table))
+            for sample in self.samples(table, range(len(table))):
+                predictions[sample.id] = _with_runners_up(*self._run(sample.inputs, sample.size))
+                progress.show(len(predictions) / len(table))
         return predictions
+
+    def samples(self, table: AnnotationTable, images: Iterable[int]) -> Iterator[Sample]:
+        """The table's images with these numbers, resized as in evaluation."""
+        renderer = Renderer(table)
+        for image in images:
+            height, width = table.size(image)
+            size = self.input_size((height, width))
+            yield renderer.sample(Plan(size, [Placement(image, (0, 0, width, height), (0, 0, size[1], size[0]))]))
+
+    def framed(self, image: Tensor) -> np.ndarray:
+        """The graph's input for a resized image. In a fixed size, it lies at the top left, on grey."""
+        if self.exported.size is None or self.exported.size == image.shape[:2]:
+            return np.ascontiguousarray(image.numpy()[None])
+        pixels = np.full((1, *self.exported.size, 3), FILL, dtype=np.uint8)
+        pixels[0, : image.shape[0], : image.shape[1]] = image.numpy()
+        return pixels
 
     def _run(self, image: Tensor, original: Size) -> tuple[Instances, np.ndarray | None]:
         """One image's objects, and their logits if the graph has them."""
-        pixels, size = image.numpy(), (image.shape[0], image.shape[1])
-        frame = self.exported.size or size
-        if frame != size:
-            pixels = np.full((*frame, 3), FILL, dtype=np.uint8)
-            pixels[: size[0], : size[1]] = image.numpy()
-        row = {name: output[0] for name, output in self._session(np.ascontiguousarray(pixels[None])).items()}
+        pixels = self.framed(image)
+        frame, size = pixels.shape[1:3], image.shape[:2]
+        row = {name: output[0] for name, output in self._session(pixels).items()}
         row["labels"] = np.array([self._label_of[number] for number in row["labels"].tolist()])
         if frame != size:
             row = _unframed(row, np.float32([frame[1] / size[1], frame[0] / size[0]]))

@@ -1,6 +1,7 @@
 """Opens whatever is given as weights: a checkpoint, or an exported file."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -45,9 +46,12 @@ def open_network(checkpoint: Checkpoint, config: Config) -> Network:
 
 def exported_network(checkpoint: Checkpoint, config: Config) -> ExportedNetwork:
     """A checkpoint is exported first, in memory."""
-    if not isinstance(checkpoint, Exported):
-        checkpoint = _read_onnx(Path("its export.onnx"), io.BytesIO(serialised(checkpoint, config, ".onnx")))
-    return ExportedNetwork(checkpoint, config)
+    return ExportedNetwork(checkpoint if isinstance(checkpoint, Exported) else in_memory(checkpoint, config), config)
+
+
+def in_memory(checkpoint: Checkpoint, config: Config, size: Sequence[int] | None = None) -> Exported:
+    """The checkpoint's ONNX export."""
+    return _read_onnx(Path("model.onnx"), io.BytesIO(serialised(checkpoint, config, ".onnx", size)))
 
 
 def _read_onnx(path: Path, contents: IO[bytes] | None = None) -> Exported:

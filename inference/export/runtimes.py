@@ -75,7 +75,8 @@ def openvino_session(contents: bytes, names: list[str], dtype: torch.dtype) -> S
     openvino = import_openvino()
     core = openvino.Core()
     model = core.read_model(contents)
-    if dtype == torch.bfloat16:
+    has_int8 = any(node.get_friendly_name().endswith("_bytes") for node in model.get_ops())
+    if dtype == torch.bfloat16 and not has_int8:  # Conversions between them would hide the int8 products.
         _mix_precisions(openvino, model)
     options = {
         "INFERENCE_PRECISION_HINT": "dynamic",  # As the graph says.

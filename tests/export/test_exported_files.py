@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -16,10 +17,12 @@ from helpers import ONE_THREAD, ROOT, saved, wbdetr
 from PIL import Image
 
 import wbdetr as api
+from wbdetr.inference.export import int8
 from wbdetr.inference.export.graph import Exportable, blotches
 from wbdetr.inference.export.tracing import trace
 from wbdetr.models.accelerate.streamline import streamline
 from wbdetr.models.weights import restore_model
+from wbdetr.workflows import int8 as int8_workflow
 
 CLIENT = ROOT / "docs/onnx_client.py"
 
@@ -150,6 +153,27 @@ def test_the_commands_export_and_predict_and_overwrite_nothing_unasked(detector,
         (["--weights", learned[1], "--output", "a.safetensors", "--size", 64], "--size"),
     ]:
         assert wbdetr("export", *words) == 2 and cause in capsys.readouterr().err
+
+
+def test_int8_scores_before_and_after_and_refuses_a_loss(
+    files, detector, learned, photo, tmp_path, monkeypatch, capsys
+):
+    def export(name):
+        return wbdetr("export", "--int8", weights=learned[1], output=name), "".join(capsys.readouterr())
+
+    code, said = export("narrow.onnx")
+    assert code == 2 and "no faster" in said
+    monkeypatch.setattr(int8, "NARROWEST", 128)
+    monkeypatch.setattr(int8_workflow, "LARGEST_LOSS", 3.0)  # Twenty images give a noisy score.
+    code, said = export("small.onnx")
+    before, after = map(float, re.search(r"([\d.]+) in fp32, ([\d.]+) in int8", said).groups())
+    assert code == 0 and before == pytest.approx(100 * detector.metrics["AP"], abs=1)
+    assert (tmp_path / "small.onnx").stat().st_size < 0.6 * (files / "any.onnx").stat().st_size
+    assert 100 * api.evaluate("small.onnx", data=learned[0])["AP"] == pytest.approx(after, abs=0.051)
+    monkeypatch.setattr(int8, "WEIGHT_LEVELS", 1)
+    monkeypatch.setattr(int8, "LARGEST_ERROR", 100)
+    code, said = export("poor.onnx")
+    assert code == 2 and "loses" in said and not (tmp_path / "poor.onnx").exists()
 
 
 def test_safetensors_hold_the_weights_and_no_paths(detector, learned, photo, tmp_path):
