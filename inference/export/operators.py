@@ -71,10 +71,37 @@ def _linear(g: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     return y if x.ndim == 2 else g.add("Reshape", y, [*g.shape(x)[:-1], weight.shape[0]])
 
 
-def _conv2d(g: Builder, x: Tensor, weight: Tensor, bias: Any = None, stride: int = 1, **options: int) -> str:
-    _only(isinstance(stride, int) and options.keys() <= {"padding", "groups"}, "this convolution")
-    geometry = {"strides": [stride] * 2, "pads": [options.get("padding", 0)] * 4, "group": options.get("groups", 1)}
-    return g.add("Conv", x, weight, *([] if bias is None else [bias]), kernel_shape=list(weight.shape[2:]), **geometry)
+def _pair(value: int | Sequence[int]) -> list[int]:
+    return [value] * 2 if isinstance(value, int) else list(value)
+
+
+def _window(size: Any, stride: Any, padding: Any, dilation: Any) -> dict[str, list[int]]:
+    _only(not isinstance(padding, str), f"{padding} padding")
+    return {
+        "kernel_shape": _pair(size),
+        "strides": _pair(stride),
+        "pads": _pair(padding) * 2,
+        "dilations": _pair(dilation),
+    }
+
+
+def _conv2d(
+    g: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> str:
+    window = _window(weight.shape[2:], stride, padding, dilation)
+    return g.add("Conv", x, weight, *([] if bias is None else [bias]), group=groups, **window)
+
+
+def _max_pool2d(g: Builder, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, **options: bool) -> str:
+    _only(not any(options.values()), "this pooling")
+    return g.add("MaxPool", x, **_window(size, stride or size, padding, dilation))
 
 
 def _layer_norm(g: Builder, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> str:
@@ -167,7 +194,15 @@ def _arange(g: Builder, stop: int, device: Any = None) -> str:
     return g.add("Range", 0, stop, 1)
 
 
-ELEMENTWISE = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "minimum": "Min", "maximum": "Max"}
+ELEMENTWISE = {
+    "add": "Add",
+    "add_": "Add",
+    "sub": "Sub",
+    "mul": "Mul",
+    "div": "Div",
+    "minimum": "Min",
+    "maximum": "Max",
+}
 ELEMENTWISE |= {name: name.title() for name in ("abs", "cos", "exp", "log", "neg", "sigmoid", "sin", "sqrt")}
 REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -204,6 +239,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda g, x, mask, value: _where(g, mask, value, x),
     "matmul": partial(_elementwise, "MatMul"),
     "max": _max,
+    "max_pool2d": _max_pool2d,
     "meshgrid": _meshgrid,
     "new_zeros": lambda g, x, *shape: _full(g, _sizes(shape), 0),
     "pad": _pad,

@@ -1,5 +1,6 @@
 """The encoder's modules, streamlined. Inside a layer the tokens are the rows of one matrix [B * T, D]."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ...util.structures import ImageBatch, TokenGrid
 from ..attention import Attention, PerformerAttention, attention_weights
 from ..lie_t2t import LIET2T
+from ..positions import Sine2D
 from ..tokeniser import Normalise, PatchTokeniser
 from ..transformer import with_position
 
@@ -82,6 +84,19 @@ class StreamlinedLIET2T(nn.Module):
         extents = (grid.extents + spare).clamp(min=0) // stride + 1
         origin = grid.origin + ((kernel - 1) / 2 - self.padding) * grid.stride
         return TokenGrid(merged.view(batch, rows, columns, -1), extents, False, grid.stride * stride, origin)
+
+
+class StreamlinedSine2D(nn.Module):
+    """The rows' and the columns' encodings are joined by a sum, which broadcasts without knowing their shapes."""
+
+    def __init__(self, plain: Sine2D) -> None:
+        super().__init__()
+        self.encode_y, self.encode_x = plain.encode_y, plain.encode_x
+
+    def forward(self, grid: TokenGrid) -> Tensor:
+        y, x = ((torch.arange(side) + 1) / side * math.tau for side in grid.tokens.shape[1:3])
+        rows, columns = self.encode_y(y[None, :, None]), self.encode_x(x)
+        return F.pad(rows, (0, self.encode_x.width)) + F.pad(columns, (self.encode_y.width, 0))
 
 
 class SoftmaxMixing(nn.Module):

@@ -12,7 +12,7 @@ from ..box_aware.layer import BoxLayer, BoxPatch, BoxReader, OverlapAttention
 from ..box_aware.pyramid import Pyramid
 from ..elements import Head
 from ..lie_t2t import LIET2T, Gate
-from ..positions import LocalPosition
+from ..positions import LocalPosition, Sine2D, Sinusoid
 from ..tokeniser import Normalise, PatchTokeniser, Unfold
 from ..transformer import DecoderLayer, EncoderLayer, FeedForward
 from .decoder import StreamlinedDecoder
@@ -21,6 +21,7 @@ from .encoder import (
     StreamlinedEncoderLayer,
     StreamlinedLIET2T,
     StreamlinedNormalise,
+    StreamlinedSine2D,
     StreamlinedTokeniser,
 )
 
@@ -38,13 +39,14 @@ STREAMLINED: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
     Normalise: StreamlinedNormalise,
     PatchTokeniser: StreamlinedTokeniser,
     EncoderLayer: StreamlinedEncoderLayer,
+    Sine2D: StreamlinedSine2D,
     DecoderLayer: _with_streamlined_attention,
     LIET2T: StreamlinedLIET2T,
     BoxAwareDecoder: StreamlinedDecoder,
 }
 # What those know how to rewrite. A module with any other part, such as a plugin's, keeps its own `forward`.
 KNOWN_PARTS = {*STREAMLINED, Attention, PerformerAttention, LocalPosition, FeedForward, Unfold, Gate, Pyramid}
-KNOWN_PARTS |= {BoxLayer, BoxReader, BoxPatch, OverlapAttention, Head}
+KNOWN_PARTS |= {BoxLayer, BoxReader, BoxPatch, OverlapAttention, Head, Sinusoid}
 KNOWN_PARTS |= {nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequential, nn.ModuleList}
 
 

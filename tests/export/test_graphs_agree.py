@@ -29,6 +29,7 @@ CLASSES = [Category(5, "a"), Category(6, "b"), Category(90, "c")]
 QUICK = BOX_AWARE | {"N": 2, "out_stride": 32, "position_embedding": "local", "pre_norm": True, "token_dim": 16}
 MODELS = {
     "paper": {},
+    "reading_order": {"position_embedding": "sine1d", "position_at": "input"},
     "overlapping_patches": {"patch_size": 12, "backbone": "t2t", "pre_norm": True, "position_embedding": "none"},
     "unpadded_unfold": {"unfold_padding": 0, "feature_ratio": 2.0, "encoder_attention": "performer"},
     "quick": QUICK,
