@@ -61,7 +61,12 @@ def deep_values(image: Image.Image) -> np.ndarray | None:
     if image.mode.startswith("I") or image.mode == "F":
         return np.asarray(image)
     tiles, file = getattr(image, "tile", None), getattr(image, "fp", None)
-    if not tiles or not file or not DEEP_COLOUR.fullmatch(_raw_mode(tiles[0].args)):
+    if not tiles or not file:
+        return None
+    if tiles[0].codec_name == "ppm" and tiles[0].args[-1] > 255:  # Its largest value.
+        file.seek(tiles[0].offset)
+        return np.frombuffer(file.read(), ">u2", 3 * image.width * image.height).reshape(image.height, image.width, 3)
+    if not DEEP_COLOUR.fullmatch(_raw_mode(tiles[0].args)):
         return None
     # Pillow keeps only the high byte of 16-bit colour. Read again in the other byte order, it gives the low one.
     again = Image.open(file)

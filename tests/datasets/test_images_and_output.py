@@ -64,7 +64,9 @@ def test_twelve_bit_colour_keeps_all_its_bits():
     rows = b"".join(b"\0" + row.tobytes() for row in (picture * 16).astype(">u2"))
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 256, 16, 16, 2, 0, 0, 0))
     write("deep.png", b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
-    assert np.abs(load_pixels("deep.png").numpy() - picture).max() <= 1
+    write("deep.ppm", b"P6 256 16 65535\n" + (picture * 16).astype(">u2").tobytes())
+    for name in ("deep.png", "deep.ppm"):
+        assert np.abs(load_pixels(name).numpy() - picture).max() <= 1
 
 
 @pytest.mark.parametrize(
