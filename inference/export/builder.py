@@ -48,8 +48,8 @@ class Length(int):
     __sub__, __rsub__ = _arithmetic("Sub", operator.sub), _arithmetic("Sub", operator.sub, reflected=True)
     __floordiv__ = _arithmetic("Div", operator.floordiv)  # They agree, because sizes are not negative.
     at_least = _arithmetic("Max", max)
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = refuse  # type: ignore[assignment]
-    __neg__ = __mod__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __pow__ = refuse  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = refuse
+    __neg__ = __mod__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __pow__ = refuse
 
 
 def onnx_type(dtype: torch.dtype) -> int:

@@ -39,9 +39,9 @@ class Exportable(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        images = images.float()  # TensorRT takes bytes only if they are cast at once.
         sizes = torch.stack([torch.full((images.shape[0],), side) for side in images.shape[1:3]], dim=1)
-        # TensorRT takes bytes only if they are cast at once.
-        raw = self.model(ImageBatch(images.float(), sizes, padded=False))
+        raw = self.model(ImageBatch(images, sizes, padded=False))
         selection = self.model.select(raw)
         outputs = dict(zip(OUTPUTS, self.model.detections(raw, selection), strict=False))
         outputs["labels"] = self.ids[outputs["labels"]]
@@ -70,7 +70,8 @@ def as_program(module: Exportable, size: Size | None) -> torch.export.ExportedPr
     accelerate(module.model)  # Among the fast paths is an unfold that exports.
     if size:
         return torch.export.export(module, (blotches(1, *size),))
-    with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # Or a side of 1 would be ruled out.
+    # Or a side of 1 would be ruled out.
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         free = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)
         return torch.export.export(module, (blotches(*TRACED_SHAPE),), dynamic_shapes=(free,))
 

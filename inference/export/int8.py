@@ -6,7 +6,7 @@ each channel is first scaled, and the weights that read it the other way (Smooth
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -73,7 +73,7 @@ def quantised(original: onnx.ModelProto, images: Iterable[np.ndarray]) -> onnx.M
         stored[name] = numpy_helper.from_array(np.asarray(values), name)
         return name
 
-    def node(op: str, name: str, *inputs: str, **attributes: int) -> str:
+    def node(op: str, name: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 

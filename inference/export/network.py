@@ -78,7 +78,7 @@ class ExportedNetwork(Network):
         row = {name: output[0] for name, output in self._session(pixels).items()}
         row["labels"] = np.array([self._label_of[number] for number in row["labels"].tolist()])
         if frame != size:
-            row = _unframed(row, np.float32([frame[1] / size[1], frame[0] / size[0]]))
+            row = _unframed(row, np.divide(frame, size, dtype=np.float32)[::-1])
         found = in_pixels(row, original)
         if self.exported.format_version == 1:
             found = replace(found, runner_up=_repeats(found))
@@ -114,7 +114,7 @@ class ExportedNetwork(Network):
 
 def in_pixels(row: Mapping[str, np.ndarray], size: Size) -> Instances:
     """From one image's outputs to its pixels. In numpy, whose calls on small arrays cost a fraction of torch's."""
-    scale, keep = np.float32(size[::-1] * 2), row["scores"] > 0
+    scale, keep = np.array(size[::-1] * 2, dtype=np.float32), row["scores"] > 0
     columns = {"boxes": row["boxes"] * scale, "labels": row["labels"], "scores": row["scores"]}
     if "points" in row:
         columns["points"] = row["points"] * scale[:2]

@@ -15,6 +15,7 @@ from ...util.errors import import_extra
 from .description import FREE_AXES, INPUT
 
 ONNX_RUNTIMES = ("onnxruntime", "openvino")
+TELEMETRY = "openvino_telemetry"
 # Each special session takes a tenth of a second to start, and holds the weights again.
 SPECIAL_AFTER, MOST_SPECIAL_SHAPES, MOST_SPECIAL_BYTES = 4, 3, 20_000_000
 BF16_MODULES = {"StreamlinedTokeniser", "StreamlinedLIET2T", "StreamlinedEncoderLayer", "Encoder", "LocalPosition"}
@@ -39,12 +40,13 @@ def import_onnxruntime() -> Any:
 
 def import_openvino() -> Any:
     """Importing it sends an event, unless its telemetry package cannot be imported."""
-    hidden = sys.modules.setdefault("openvino_telemetry", None) is None  # type: ignore[arg-type]
+    earlier = sys.modules.get(TELEMETRY)
+    sys.modules[TELEMETRY] = None  # type: ignore[assignment]
     try:
         return import_extra("openvino", "openvino")
     finally:
-        if hidden:
-            del sys.modules["openvino_telemetry"]
+        del sys.modules[TELEMETRY]
+        sys.modules.update({TELEMETRY: earlier} if earlier else {})
 
 
 def onnxruntime_session(contents: bytes) -> Session:

@@ -1,4 +1,7 @@
-"""All that is only there for speed or memory. The commands and `wbdetr.load` apply it; `build_model` does not."""
+"""All that is only there for speed or memory. The commands and `wbdetr.load` apply it; `build_model` does not.
+
+`accelerate` is for running in PyTorch. `streamline.py`, with `encoder.py` and `decoder.py`, is for export.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -28,6 +31,7 @@ def accelerate(model: M, config: Config | None = None) -> M:
     `config` may ask for more: `grad_checkpoint`, `compile` or `cuda_graphs`.
     """
     # Another network's own layers may count on staying in fp32, so it gets only the fast normalisation.
+    faster: dict[type[nn.Module], type[nn.Module]]
     faster = FASTER if isinstance(model, SetDetector) else {Normalise: FASTER[Normalise]}
     for module in _replaceable(model):
         has_no_bias = isinstance(module, nn.Linear) and module.bias is None

@@ -55,7 +55,7 @@ def test_the_traced_graph_gives_the_plain_models_detections_at_other_shapes(name
     assert not any(isinstance(module, EncoderLayer) for module in fast.modules())
     graph = traced(fast, None)
     check(session_of(graph), Exportable(model, CLASSES), SHAPES)
-    assert [node.op_type for node in graph.graph.node if "images" in node.input and node.op_type != "Shape"] == ["Cast"]
+    assert [node.op_type for node in graph.graph.node if "images" in node.input] == ["Cast"]
 
 
 def test_a_fixed_size_leaves_no_arithmetic_on_shapes():
