@@ -1,7 +1,7 @@
 """Runs a small checkpoint in onnxruntime, if that is installed.
 
-On a CPU such a model spends most of its time between PyTorch's kernels, and onnxruntime runs it over twice as fast.
-A large one spends its time inside them, where PyTorch has bf16 and works in pieces that fit the cache.
+On a CPU such a model spends much of its time between PyTorch's kernels, which a streamlined graph avoids. A large
+model or image spends its time inside them, where PyTorch has bf16 and works in pieces that fit the cache.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from .graph import CHECKED_SHAPES, Exportable, check
 from .network import in_pixels
 from .runtimes import Session, onnxruntime_session
 
-MOST_PARAMETERS, MOST_PIXELS = 4_000_000, 1 << 21
+MOST_PARAMETERS, MOST_PIXELS = 4_000_000, 1 << 20
 
 
 class TracingNetwork(TorchNetwork):
