@@ -15,6 +15,7 @@ from wbdetr.datasets.images import resize
 from wbdetr.datasets.loading.augment import Colour
 from wbdetr.datasets.loading.batching import StepPlanner, evaluation_batches
 from wbdetr.datasets.loading.detection import build_augment
+from wbdetr.datasets.loading.cache import DecodedImages
 from wbdetr.datasets.loading.render import Renderer, recolour
 from wbdetr.datasets.statistics import choose_settings
 from wbdetr.datasets.tiles import cut_into_tiles
@@ -44,7 +45,7 @@ def test_boxes_stay_on_their_objects(tmp_path, augment, how):
     augmenter = build_augment(
         table, tiny_config(augment=augment, mosaic=0.7, image_size=128, max_size=200, jitter_chance=0)
     )
-    renderer, checked = Renderer(table, np.full(len(table), 0.7) if how == "cached" else None), 0
+    renderer, checked = Renderer(table, DecodedImages(table, np.full(len(table), 0.7)) if how == "cached" else None), 0
     for seed in range(40):
         plan = augmenter(seed % len(table), Random(seed), seed / 40)
         pixels, found = renderer.render(plan)
