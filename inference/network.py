@@ -31,6 +31,10 @@ class Network(ABC):
         """How many inputs of this size `detect` should get at once."""
         return max(1, BATCH_PIXELS[self.device.type] // (input_size[0] * input_size[1]))
 
+    def lend_model(self) -> Any:
+        """The PyTorch model, if there is one. Whatever the caller then does to it holds for later detections."""
+        return None
+
     @abstractmethod
     def detect(self, images: Sequence[Tensor], original_sizes: Sequence[Size]) -> list[Instances]:
         """From RGB bytes [h, w, 3], all of one size, to each image's objects in the pixels of its original size.
@@ -45,6 +49,9 @@ class TorchNetwork(Network):
         self.device = pick_device(config.device)
         self.dtype = pick_dtype(config.precision, self.device)
         self.model = inference_model(config, checkpoint, self.device, self.dtype)
+
+    def lend_model(self) -> Any:
+        return self.model
 
     @torch.inference_mode()
     def run(self, images: Sequence[Tensor]) -> Any:

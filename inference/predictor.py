@@ -77,7 +77,7 @@ class Predictor:
     @property
     def model(self) -> Any:
         """The `torch.nn.Module`, or None for an exported file."""
-        return getattr(self.network, "model", None)
+        return self.network.lend_model()
 
     def predict(
         self,

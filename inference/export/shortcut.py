@@ -36,6 +36,10 @@ class TracingNetwork(TorchNetwork):
         super().__init__(checkpoint, config)
         self._checkpoint = replace(checkpoint, training=None)
 
+    def lend_model(self) -> Any:
+        self._session = None  # A hook or a change would not reach the graph.
+        return self.model
+
     def batch_size(self, input_size: Size) -> int:
         # One thread gains nothing from a batch, and loses its cache.
         return 1 if torch.get_num_threads() == 1 and self._session else super().batch_size(input_size)

@@ -77,7 +77,7 @@ def test_openvino_keeps_boxes_exact_in_bf16(files, detector, photo):
 def test_a_small_checkpoint_predicts_through_onnxruntime_unless_told_not_to(detector, learned, photo):
     def runs_in_torch(**settings):
         predictor, calls = api.load(learned[1], device="cpu", **settings), []
-        with predictor.model.register_forward_hook(lambda *_: calls.append(1)):
+        with predictor.network.model.register_forward_hook(lambda *_: calls.append(1)):
             found = predictor.predict(photo)
         if not calls:
             assert_same(found, detector.predict(photo))
@@ -85,6 +85,13 @@ def test_a_small_checkpoint_predicts_through_onnxruntime_unless_told_not_to(dete
         return bool(calls)
 
     assert not runs_in_torch() and runs_in_torch(runtime="torch") and runs_in_torch(precision="bf16")
+
+
+def test_a_change_to_the_predictors_model_reaches_its_detections(learned, photo):
+    predictor = api.load(learned[1], device="cpu")
+    assert len(predictor.predict(photo))
+    torch.nn.init.constant_(predictor.model.decoder.class_head[-1].layers[0].bias, -50)
+    assert not len(predictor.predict(photo))
 
 
 def test_a_fixed_size_takes_other_proportions_and_refuses_another_size(files, detector, photo):
