@@ -16,6 +16,7 @@ from wbdetr.workflows.labels import audit, predictions
 from wbdetr.workflows.labels.suggest import choose, uncertainty
 from wbdetr.workflows.labels.suspects import BAD_BOX, NO_BOX, NO_OBJECT, WRONG_CLASS, find_suspects
 
+ALL_TRAIN = np.ones(100, dtype=bool)
 SLOTS = np.array([[x, 10, x + 40, 50] for x in range(0, 500, 100)], dtype=float)
 
 
@@ -50,7 +51,7 @@ def test_each_kind_of_slip_outranks_the_models_own_mistakes(world):
     table.boxes[32] += [20, 20, 20, 20]
     table.boxes[43] += [-12, -10, 12, 14]
     found = found.where(np.arange(500) != 51)
-    suspects = find_suspects(table.keep_objects(np.arange(500) != 60), found)
+    suspects = find_suspects(table.keep_objects(np.arange(500) != 60), found, ALL_TRAIN)
     expected = {(2, WRONG_CLASS), (4, BAD_BOX), (6, BAD_BOX), (8, BAD_BOX), (10, NO_OBJECT), (12, NO_BOX)}
     assert {(each.image, each.kind) for each in suspects[:6]} == expected and len(suspects) > 30
 
@@ -59,7 +60,11 @@ def test_a_second_detection_of_a_labelled_object_and_one_in_a_crowd_are_no_missi
     table, found = world
     table.crowd[1], table.boxes[1] = True, [90, 0, 190, 200]
     found = found.where(np.r_[0, np.arange(500)])
-    assert not [each for each in find_suspects(table, found) if each.image == 0 and each.row != 4 and each.score > 0.2]
+    assert not [
+        each
+        for each in find_suspects(table, found, ALL_TRAIN)
+        if each.image == 0 and each.row != 4 and each.score > 0.2
+    ]
 
 
 def test_audit_writes_a_safe_table_and_a_page_and_changes_no_label(page, own_shapes, tiny_run, monkeypatch, capsys):

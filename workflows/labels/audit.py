@@ -78,7 +78,9 @@ def rank(tables: Mapping[str, AnnotationTable], by_path: ByPath, judges: str) ->
     if not len(table):
         raise UserError("None of the images could be read.")
     found, splits = joined(table, by_path), [name for name, each in tables.items() for _ in range(len(each))]
-    suspects = [each for each in find_suspects(table, found) if each.score >= MIN_SUSPICION]
+    suspects = [
+        each for each in find_suspects(table, found, np.array(splits) == "train") if each.score >= MIN_SUSPICION
+    ]
     return Audit(table, splits, found, suspects, judges)
 
 

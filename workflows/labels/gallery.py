@@ -17,7 +17,7 @@ from .suspects import Suspect
 SHOWN = 240
 CROP_SIDE = 188
 MARGIN, MIN_SPAN = 1.7, 64  # A crop is this much larger than its boxes, and covers at least this many pixels.
-LABEL, MODEL, OTHER_LABEL = (255, 215, 60), (70, 210, 255), (175, 175, 175)
+LABEL, MODEL, OTHER_LABEL = (255, 215, 60), (70, 210, 255), (90, 220, 110)
 
 
 def gallery(
