@@ -71,6 +71,7 @@ def cross_predict(
     recipe |= {"eval_every": 10**9, "patience": 0}  # Only the last weights are used.
     if recipe.get("max_minutes"):
         recipe["max_minutes"] *= 1 - 1 / folds  # As many passes as the run had.
+    say(f"The model may know its training labels by heart, so {folds} more are trained. --folds 0 skips this.")
     results: ByPath = {}
     for number, inside in enumerate(_folds(table.paths.tolist(), folds), 1):
         say(f"Training model {number} of {folds}, on {(~inside).sum():,} images, to judge the other {inside.sum():,}.")
