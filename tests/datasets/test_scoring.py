@@ -158,7 +158,7 @@ def test_the_confusion_matrix_counts_hits_confusions_alarms_and_misses():
     ]
     confusion, (image,) = find_mistakes(BoxEvaluator(table, table.classes), predictions_of(detections, table), 0.5)
     assert confusion.tolist() == [[1, 1, 0], [0, 0, 1], [1, 0, 0]]
-    assert (image.right.tolist(), image.missed.tolist()) == ([True, False, False], [False, True, True])
+    assert (image.actual.tolist(), image.missed.tolist()) == ([0, 0, -1], [False, False, True])
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -27,7 +27,7 @@ def page(browser):
         route.abort()
 
     page.route(lambda url: not url.startswith(("http://127.0.0.1:", "file:", "blob:")), refuse)
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error))
     yield page
     page.close()
     assert not faults
