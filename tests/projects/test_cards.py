@@ -41,6 +41,7 @@ def models(cards, tmp_path_factory):
         "effective_batch": 4,
         "warmup_steps": 10,
         "lr": 5e-3,
+        "corner_loss_coef": 30,  # Eight cards are soon read by heart, and the STN must still learn their corners.
         "max_minutes": 9,
         "eval_every": 999,
     }
