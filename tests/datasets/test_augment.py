@@ -14,8 +14,8 @@ from wbdetr.datasets.formats.draft import Draft
 from wbdetr.datasets.images import resize
 from wbdetr.datasets.loading.augment import Colour
 from wbdetr.datasets.loading.batching import StepPlanner, evaluation_batches
-from wbdetr.datasets.loading.detection import build_augment
 from wbdetr.datasets.loading.cache import DecodedImages
+from wbdetr.datasets.loading.detection import build_augment
 from wbdetr.datasets.loading.render import Renderer, recolour
 from wbdetr.datasets.statistics import choose_settings
 from wbdetr.datasets.tiles import cut_into_tiles

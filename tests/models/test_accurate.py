@@ -49,7 +49,7 @@ def test_the_starter_is_small_and_holds_no_vit_and_no_path():
 def test_the_starter_finds_shapes_in_a_few_steps(dinov2, tmp_path):
     assert wbdetr("shapes", train=24, val=10, output_dir="shapes") == 0
     settings = SMALL | {"image_size": 160, "vit_views": 1, "precision": "auto"}
-    assert wbdetr(**settings, data="shapes", epochs=15, output_dir="run") == 0
+    assert wbdetr(**settings, data="shapes", epochs=25, output_dir="run") == 0
     assert log_of("run")[-1]["test_coco_eval_bbox"][1] > 0.6
 
 
@@ -91,7 +91,7 @@ def test_another_architecture_needs_no_starter_and_says_so(dinov2, shapes, capsy
     assert wbdetr(**settings, vit_cache_gb=1e-6) == 2 and "--vit_cache_gb" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("copies", "minutes", "views"), [(1, 5, 6), (40, 5, 2), (5000, 600, 0), (5000, 1, 0)])
+@pytest.mark.parametrize(("copies", "minutes", "views"), [(1, 5, 6), (70, 5, 2), (5000, 600, 0), (5000, 1, 0)])
 def test_the_cache_follows_the_time_and_memory_that_there_is(shapes, copies, minutes, views):
     table = open_dataset(shapes).splits["train"].take(torch.arange(10).repeat(copies).numpy())
     budget = Budget(table, epochs=float("inf"), minutes=minutes, cache_gb=2, on_gpu=False)

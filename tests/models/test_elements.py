@@ -139,7 +139,11 @@ def test_quads_are_learned_predicted_and_written_as_keypoints(quads):
     assert wbdetr("inspect", data=quads, element="quad") == 0
     assert wbdetr("predict", quads / "val2017", weights="run", format="coco", output_dir="labelled") == 0
     found, written = api.load("run").predict(quads / "val2017/00001.jpg"), table_of("labelled", 4, "train")
-    assert found.points.shape == (len(found), 4, 2) and found.draw().size == (96, 72) and len(written.labels) > 10
+    assert (
+        found.points.shape == (len(found), 4, 2)
+        and found.draw(keep_size=True).size == (96, 72)
+        and len(written.labels) > 10
+    )
     assert wbdetr("predict", quads / "val2017", weights="run", format="yolo") == 2
 
 

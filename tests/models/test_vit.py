@@ -15,6 +15,8 @@ from wbdetr.models.pretrained.dinov2 import load_dinov2
 from wbdetr.models.pretrained.vit import READ_BLOCKS, ViT
 from wbdetr.models.tokeniser import Normalise
 
+SHIFTS = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]
+
 
 def test_it_gives_what_transformers_does_on_the_image_scaled_by_14_over_16():
     from transformers import Dinov2Model
@@ -56,11 +58,12 @@ def test_cached_tokens_lie_on_their_own_pixels(shapes, progress, tile):
     table = cut_into_tiles(open_dataset(shapes).splits["train"], tile)
     loader, renderer = feature_loader(table, config, torch.device("cpu"), torch.float32, patch=4, channels=3)
     renderer.fill(mean_colours)
-    flips = set()
+    flips, errors = set(), []
     for number in range(20):
         plan = loader.planner.augment(number % len(table), Random(number), progress)
         pixels, tokens = renderer.sample(plan).inputs
-        errors = (tokens - mean_colours(pixels))[..., 1].abs()  # Green is zero where no image lies.
-        assert errors.mean() < (1.6 if progress else 3.5), plan
+        wanted = mean_colours(pixels)[..., 1]  # Green is zero where no image lies.
+        errors.append([(tokens[..., 1].roll(shift, (0, 1)) - wanted).abs().mean() for shift in SHIFTS])
         flips |= {each.flip for each in plan.placements}
-    assert flips == {False, True}
+    in_place, *one_token_off = torch.tensor(errors).mean(0)
+    assert in_place < 0.5 * min(one_token_off) and flips == {False, True}

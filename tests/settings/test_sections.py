@@ -54,10 +54,15 @@ def test_a_yaml_file_may_serve_several_models_and_what_is_unread_is_named(shapes
 
 def fingerprint(config):
     torch.manual_seed(0)
-    model = shaken(build_model(config, 1))
+    model = shaken(build_model(config, 1), 0.1)
     model.begin_step(2, 0.9)
     losses = model.loss(model(ImageBatch.of([noise(72, 88)])), [objects(6, classes=1)])
-    return sum(losses.values()).item(), [each.requires_grad for each in model.parameters()]
+    weights = vars(model.set_loss.matcher) if hasattr(model, "set_loss") else {}  # They seldom change a match.
+    return (
+        sum(losses.values()).item(),
+        [each for each in weights.values() if isinstance(each, float)],
+        [each.requires_grad for each in model.parameters()],
+    )
 
 
 OTHER_VALUES = {"hidden_dim": 24, "nheads": 4, "out_stride": 8, "anchors": "9x9", "unfold_padding": 0, "dropout": 0.3}
@@ -87,5 +92,5 @@ def test_every_setting_that_a_model_takes_changes_it(base):
         elif name in OTHER_VALUES or isinstance(value, str):
             other = OTHER_VALUES.get(name, "file")
         else:
-            other = not value if isinstance(value, bool) else 100 * value if "cost" in name else value + 1
+            other = not value if isinstance(value, bool) else value + 1
         assert fingerprint(tiny_config(**base | {name: other})) != expected, name
