@@ -20,7 +20,8 @@ from wbdetr.util.checkpoint import LAST
 
 RECIPE = """
     --cfg accurate --pretrained none --image_size 256 --num_queries 64 --vit_views 2 --vit_cache_gb 5
-    --batch_size 16 --effective_batch 16 --lr 3e-3 --warmup_steps 100 --mosaic 0.6 --calm_from 0.85 --resume auto
+    --batch_size 16 --effective_batch 16 --lr 3e-3 --warmup_steps 100 --mosaic 0.6 --calm_from 0.85
+    --blend 0 --vit_dropout 0 --resume auto
 """
 
 if __name__ == "__main__":

@@ -31,18 +31,19 @@ epochs: auto
 batch_size: 8
 effective_batch: 8
 optimizer: muon
-lr: 1.5e-3
+lr: 3e-3
 weight_decay: 0.1
 clip_max_norm: 1
 schedule: linear
-warmup_steps: 20
+warmup_steps: 150  # With the linear fall, this gives a short run a lower peak.
 dropout: 0
 redraw_every: 0
 augment: mosaic
 mosaic: auto
 stretch: 1.2
-blend: 0
-calm_from: 0.8
+blend: auto
+vit_dropout: auto
+calm_from: 0.7
 jitter: 0.3
 jitter_hue: 0.02
 set_cost_class: 12

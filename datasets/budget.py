@@ -16,11 +16,11 @@ VIT_SECONDS_A_TOKEN, TOKENS_THAT_DOUBLE_IT = 1.6e-4, 2300  # Attention costs the
 STEP_SECONDS_AN_IMAGE, STEP_SECONDS_A_TOKEN = 0.008, 6e-5
 GPU_SPEEDUP = 20
 # The most of a run that filling the cache may take, for each number of views. One view has no mirror image.
-FILL_SHARE_BY_VIEWS = {6: 0.2, 4: 0.25, 2: 0.35, 1: 0.5}
+FILL_SHARE_BY_VIEWS = {6: 0.2, 4: 0.25, 2: 0.4, 1: 0.45}
 MEDIAN_OBJECT_PIXELS = 48
-LONG_SIDE_RANGE = (256, 640)
+LONG_SIDE_RANGE = (288, 640)
 MOST_ENLARGEMENT = 1.5
-LEAST_PASSES = 15  # A smaller input is better than fewer passes over the data.
+LEAST_PASSES = 6  # Down to this, more pixels are worth more than more passes over the data.
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Budget:
         for views, share in () if self.on_gpu else FILL_SHARE_BY_VIEWS.items():
             fill = self._fill_seconds(tokens, views)
             whole = min(60 * self.minutes, fill + self.epochs * self._epoch_seconds(tokens, views))
-            if (
-                fill <= share * whole or (views == 1 and self.epochs > 1 and fill <= share * 60 * self.minutes)
-            ) and self.fits_in_memory(tokens, views):
+            if views == 1 and self.epochs > 1:  # The ViT would cost as much in every epoch.
+                whole = 60 * self.minutes
+            if fill <= share * whole and self.fits_in_memory(tokens, views):
                 return views
         return 0
 
@@ -73,6 +73,9 @@ class Budget:
         wanted = 32 * math.ceil(min(max(MEDIAN_OBJECT_PIXELS / median_object, least), native, most) / 32)
         for side in range(wanted, least, -32):
             tokens = self.tokens(side, side)
-            if self.passes(tokens) >= LEAST_PASSES and (self.views(tokens) or self.on_gpu or not self.cache_gb):
+            views, is_timed = self.views(tokens), math.isfinite(self.minutes)
+            # Without a cache and without a time limit, a CPU would take hours over large inputs.
+            affordable = views >= 2 or (views == 0 and (is_timed or self.on_gpu or not self.cache_gb))
+            if affordable and self.passes(tokens) >= LEAST_PASSES:
                 return side
         return min(wanted, least)

@@ -17,6 +17,7 @@ from .table import AnnotationTable
 # pixels, and needs to be hindered for longer. These map the expected passes over the data to a setting.
 LONG_SIDE_BY_PASSES = {25: 224, 110: 256, 220: 384}
 BLEND_BY_PASSES = {110: 0, 220: 0.5}
+VIT_BLEND_BY_PASSES, VIT_DROPOUT_BY_PASSES = {15: 0, 40: 0.3}, {15: 0, 40: 0.2}  # A pretrained model memorises sooner.
 CALM_FROM_BY_PASSES = {25: 0.6, 110: 0.7, 220: 0.88}
 IMAGES_A_MINUTE = 5000  # About what one core trains on. A constant, so that a command means the same on every machine.
 MOST_ENLARGEMENT = 1.25
@@ -70,8 +71,13 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:
         chosen["max_size"] = image_size
+    if has_vit:
+        tokens = budget.tokens(image_size, config.max_size or image_size)
+        passes = max(1.0, min(epochs, budget.passes(tokens)))
+    if config.is_auto("vit_dropout"):
+        chosen["vit_dropout"] = round(by_passes(VIT_DROPOUT_BY_PASSES), 2)
     if config.reads("vit_views"):
-        tokens, views = budget.tokens(image_size, config.max_size or image_size), config.get("vit_views")
+        views = config.get("vit_views")
         if views is None:
             chosen["vit_views"] = budget.views(tokens)
         elif not budget.fits_in_memory(tokens, views):
@@ -95,7 +101,7 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
         # A mosaic's cells would cut large objects to pieces.
         chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
     if config.is_auto("blend"):
-        chosen["blend"] = round(by_passes(BLEND_BY_PASSES), 2)
+        chosen["blend"] = round(by_passes(VIT_BLEND_BY_PASSES if has_vit else BLEND_BY_PASSES), 2)
     if config.is_auto("calm_from"):
         chosen["calm_from"] = round(by_passes(CALM_FROM_BY_PASSES), 2)
     return chosen

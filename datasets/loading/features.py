@@ -21,7 +21,7 @@ from .cache import DecodedImages
 from .render import Renderer
 from .samples import Sample
 
-ALIGNED_SHARE = 0.5  # of placements before the calm part of a run, in which all are
+ALIGNED_SHARE = 0.75  # of placements before the calm part of a run, in which all are
 
 
 class View(NamedTuple):

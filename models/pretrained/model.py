@@ -57,4 +57,4 @@ def build_with_vit(config: Config, num_classes: int, element: Element, parts: ty
         raise UserError("--vit needs --N 1 or more, and an unfold that is centred: kernel 3 with padding 1, say.")
     widths, strides = grid_plan(tokens, config.of(TransformerSettings).hidden_dim)
     vit = ViT(patch=strides[1]).requires_grad_(settings.vit_lr > 0)
-    return WBDETRWithViT(vit, widths[1], settings.vit_dropout, **assemble(config, num_classes, element, parts))
+    return WBDETRWithViT(vit, widths[1], settings.vit_dropout or 0, **assemble(config, num_classes, element, parts))
