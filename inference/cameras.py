@@ -45,7 +45,9 @@ def open_live(live: Live) -> Any:
     """PyAV's container."""
     av, target = import_extra("av", "video"), live.target
     if isinstance(target, str) and ADDRESS.match(target):
-        driver, options = None, {"protocol_whitelist": PROTOCOLS, "rtsp_flags": "prefer_tcp"}
+        driver, options = None, {"protocol_whitelist": PROTOCOLS}
+        if target.startswith("rtsp"):
+            options["rtsp_flags"] = "prefer_tcp"
         if target.startswith("https"):  # FFmpeg would trust any certificate.
             authorities = ssl.get_default_verify_paths().cafile
             options |= {"tls_verify": "1"} | ({"ca_file": authorities} if authorities else {})
@@ -59,6 +61,4 @@ def open_live(live: Live) -> Any:
             raise UserError(f"There is no {live.name}: this machine has {len(cameras)}, numbered from 0.")
         target, driver, options = f"video={cameras[target].name}", "dshow", {}
     options |= QUICK_START
-    return av.open(
-        target, format=driver, container_options=options, timeout=SECONDS_OF_SILENCE, metadata_errors="ignore"
-    )
+    return av.open(target, format=driver, container_options=options, timeout=SECONDS_OF_SILENCE)

@@ -23,7 +23,7 @@ class Recording:
         with self._named_errors():
             self._file = self._av.open(str(path.absolute()), "w", "mp4", container_options=options)
             self._stream = self._file.add_stream("libx264", rate=video.rate, options={"preset": "veryfast"})
-            self._stream.width, self._stream.height = width + width % 2, height + height % 2
+            self._stream.codec_context.width, self._stream.codec_context.height = width + width % 2, height + height % 2
             self._stream.codec_context.time_base = TICKS
             self._stream.codec_context.sample_aspect_ratio = video.pixel_aspect
 

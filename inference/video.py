@@ -87,7 +87,7 @@ class Video:
             return open_live(self._origin)
         # As a file object and with no protocol, so that neither its name nor a playlist in it is taken for an address.
         file = stack.enter_context(open(self._origin.unchanged_path(), "rb"))  # noqa: SIM115
-        return self._av.open(file, container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+        return self._av.open(file, container_options={"protocol_whitelist": "none"})
 
     def _shown(self, container: Any, stream: Any) -> Iterator["Frame"]:
         is_bare = stream.start_time is None  # FFmpeg gives a stream with no container an average of 25.

@@ -59,7 +59,7 @@ def write_video(path, frames, prepare=lambda stream: None, codec="libx264", **op
     """At ten frames a second."""
     with av.open(str(Path(path).absolute()), "w", **options) as clip:
         stream = clip.add_stream(codec, rate=10, width=frames[0].shape[1], height=frames[0].shape[0])
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         prepare(stream)
         for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
             clip.mux(stream.encode(frame))

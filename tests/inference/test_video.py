@@ -25,7 +25,7 @@ def lefts(folder="out"):
 
 
 def with_b_frames(stream):
-    stream.options = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
+    stream.codec_context.options = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.avi", "a.MTS", "a.mkv", "a.flv", "a.h264"])
@@ -52,7 +52,7 @@ def test_frames_are_turned_and_mirrored_as_a_player_would(predict, finder, degre
     assert entries()[0]["detections"][0]["box"] == pytest.approx(finder.predict(shown).box, abs=1)
     with av.open("out/a.mp4") as drawn:
         stream = drawn.streams.video[0]
-        assert (stream.height, stream.width) == shown.shape[:2]
+        assert (stream.codec_context.height, stream.codec_context.width) == shown.shape[:2]
         assert stream.sample_aspect_ratio == (Fraction(3, 4) if degrees % 180 else Fraction(4, 3))
 
 
@@ -66,7 +66,8 @@ def test_a_latin_1_title_is_no_obstacle(predict):
 def test_a_cut_video_gives_its_first_half_and_is_named(predict, capsys, name):
     grain = np.random.default_rng(0).integers(50, size=(20, 64, 96, 3), dtype=np.uint8)
     frames = list(np.maximum(walking(20), grain))
-    write_video(name, frames, options={"movflags": "faststart", "crf": "10", "g": "1"})
+    index_first = {"movflags": "faststart"} if name.endswith("mp4") else {}
+    write_video(name, frames, options={"crf": "10", "g": "1", **index_first})
     Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size * 52 // 100])
     write_video("whole.mp4", walking(2))
     assert predict(name, "whole.mp4", "--no_draw") == 2
