@@ -29,15 +29,16 @@ class Evaluation:
 
 def train_step(trainer: Trainer, batches: list[Batch]) -> None:
     """One update of the weights, from this process's batches and every other's."""
-    model, parallel, device, step = trainer.model, trainer.parallel, trainer.device, trainer.state.step
+    model, parallel, device = trainer.model, trainer.parallel, trainer.device
+    schedule, state = trainer.schedule, trainer.state
     targets = [target for batch in batches if not batch.filler for target in batch.targets]
     totals = distributed.add_up(model.count(targets))  # Losses divide by the whole step's counts.
-    model.begin_step(step, trainer.progress())
+    model.begin_step(state.step, trainer.progress())
 
     shares = []
     for number, batch in enumerate(on_device(batches, device), 1):
         # Dropout depends on the place in the run alone, so a resumed run has no random state to restore.
-        seed_device(device, trainer.config.seed, step, distributed.rank(), number)
+        seed_device(device, trainer.config.seed, state.step, distributed.rank(), number)
         accumulating = isinstance(parallel, DistributedDataParallel) and number < len(batches)
         with parallel.no_sync() if accumulating else nullcontext():  # type: ignore[operator]
             with record_function("forward"), autocast(device, trainer.dtype):
@@ -52,7 +53,7 @@ def train_step(trainer: Trainer, batches: list[Batch]) -> None:
         shares.append(weight * torch.stack(list(losses.values())).detach())
 
     with record_function("optimiser"):
-        gradient_norm = trainer.optimiser.step(trainer.schedule.rate_factor(trainer.state))
+        gradient_norm = trainer.optimiser.step(schedule.rate_factor(state), schedule.warmup(state))
     logged = dict(zip(losses, torch.stack(shares).sum(0), strict=True))
     trainer.end_step(logged, gradient_norm, [image for batch in batches for image in batch.ids])
 

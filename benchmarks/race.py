@@ -69,9 +69,13 @@ def run_on(core: int, *command: object, log: Path) -> None:
         subprocess.run(pinned, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=file, stderr=file, check=True)
 
 
+def our_name(args: argparse.Namespace) -> str:
+    return Path(args.cfg).stem + (f" from {Path(args.pretrained).stem}" if args.pretrained else "")
+
+
 def run_side(seed: int | None, entry: Entry, data: Path, args: argparse.Namespace, cores: Queue[int]) -> None:
     """Ours with this seed, or the peer with None."""
-    folder = args.output_dir / entry.name / ("peer" if seed is None else f"{Path(args.cfg).stem}-{seed}")
+    folder = args.output_dir / entry.name / ("peer" if seed is None else f"{our_name(args)}-{seed}")
     if (folder / ("curve.json" if seed is None else "scores/detections.json")).exists():
         return
     shutil.rmtree(folder, ignore_errors=True)  # What an unfinished run left.
@@ -85,6 +89,7 @@ def run_side(seed: int | None, entry: Entry, data: Path, args: argparse.Namespac
         else:
             ours = [sys.executable, ROOT / "main.py", "--data", data, "--device", "cpu"]
             recipe = ["--cfg", args.cfg, "--max_minutes", entry.minutes, "--seed", seed]
+            recipe += ["--pretrained", args.pretrained] if args.pretrained else []
             run_on(core, *ours, *recipe, "--output_dir", folder, log=log)
             last = ["--resume", folder / "checkpoint.pth"]
             run_on(core, *ours, "--eval", *last, "--output_dir", folder / "scores", log=log)
@@ -121,6 +126,7 @@ def main() -> None:
     parser.add_argument("entries", nargs="+", type=Entry.parse, metavar="DATASET:MINUTES[:IMAGES]")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--cfg", default="accurate")
+    parser.add_argument("--pretrained", help="in place of the preset's own; `starter` for quick's")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--peer_python", help="without it, only our side runs")
     parser.add_argument(
@@ -138,7 +144,7 @@ def main() -> None:
         for job in [pool.submit(run_side, side, entry, data[entry], args, cores) for side in sides for entry in data]:
             job.result()
 
-    preset, peer = Path(args.cfg).stem, Path(args.peer_weights).name
+    preset, peer = our_name(args), Path(args.peer_weights).name
     figure, rows = Figure(figsize=(3.6 * len(data), 3), layout="constrained"), []
     for axes, entry in zip(figure.subplots(1, len(data), squeeze=False)[0], data, strict=True):
         folder = args.output_dir / entry.name

@@ -35,7 +35,7 @@ lr: 3e-3
 weight_decay: 0.1
 clip_max_norm: 1
 schedule: linear
-warmup_steps: 150  # With the linear fall, this gives a short run a lower peak.
+warmup_steps: 100  # With the linear fall, this gives a short run a lower peak.
 dropout: 0
 redraw_every: 0
 augment: mosaic

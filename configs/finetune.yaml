@@ -1,5 +1,5 @@
 # Fine-tunes DETR-R50 on a small dataset: --cfg finetune --weights facebook/detr-resnet-50
-# The model comes from --weights. docs/results.md compares this with `quick`.
+# The model comes from --weights. On a CPU, `accurate` is far ahead of this: see docs/results.md.
 image_size: 320
 max_size: 533
 

@@ -1,4 +1,5 @@
 # Learns a small dataset from scratch in minutes, on one core: the LIE-T2T encoder with the box-aware decoder.
+# With --pretrained starter it starts from weights that we ship, and learns more in that time.
 # docs/results.md measures each ingredient, and docs/training.md says how the data settles the `auto` values.
 N: 3
 K: 1

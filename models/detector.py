@@ -22,7 +22,7 @@ class Detector(Trainable):
 
     def load_pretrained(self, source: str) -> None:
         """Starts from the weights that the `pretrained` setting names."""
-        raise UserError(f"--pretrained is for a CNN, and {self.title} has none. To start from a model, use --weights.")
+        raise UserError(f"{self.title} takes no --pretrained. To start from a model, use --weights.")
 
     def train_loader(self, config: Config, make_loader: LoaderFactory) -> TrainLoader:
         """A model whose recipe has several stages joins their loaders here."""

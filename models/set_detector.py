@@ -70,6 +70,8 @@ class SetDetector(Detector):
         return to_instances(self.detections(raw, selection), original_sizes, runner_up=order >= best.scores.shape[1])
 
     def role_of(self, name: str) -> Role:
+        if name.startswith(self.class_head[0]):
+            return "classes"
         owner, _, kind = name.rpartition(".")
         module = self.get_submodule(owner)
         is_matrix = isinstance(module, nn.Linear) and kind == "weight" and "_head." not in name

@@ -150,6 +150,8 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         return settings_of(*COMMON_SETTINGS, *map(type, self.sections))
 
     def peak_rate(self, role: str) -> float:
+        if role == "classes":
+            return self.lr * (self.get("class_boost") or 0)
         return self.get("lr_backbone", self.get("vit_lr", self.lr)) if role == "backbone" else self.lr
 
     def trains_grid_sample(self) -> bool:

@@ -101,7 +101,12 @@ class ViTSettings(Section):
         None, "views of each image whose tokens are cached; 0 runs the ViT in every step", high=6, only=FROZEN_VIT
     )
     vit_cache_gb: float = setting(2.0, "limit on that cache, for each process", only=FROZEN_VIT)
-    pretrained: str = setting("", "first weights for the rest: starter, a file like it, or none", only=WITH_VIT)
+    vit_aligned: float = setting(
+        0.75, "share of placements that show a cached view as it is, until calm_from", high=1, only=FROZEN_VIT
+    )
+    pretrained: str = setting(
+        "", "first weights for all but the ViT: starter, a file like it, or none", only=chosen("decoder", "box_aware")
+    )
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,9 @@ class BoxAwareSettings(Section):
     decoder_levels: int = architecture(1, "how many of the encoder's last grids propose boxes", low=1)
     token_samples: int = architecture(3, "tokens that a query samples along each side of its box", low=2)
     anchor_size: float | None = architecture(None, "a typical object's side, in input pixels", low=1)
+    class_boost: float | None = setting(
+        None, "the class head's rate as a multiple of lr, with no warm-up; 0 for none, and auto is 3 for new classes"
+    )
 
 
 @dataclass(frozen=True)

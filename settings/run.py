@@ -84,7 +84,8 @@ class RunConfig(Launch, Recipe):
         return cls(**saved)
 
     def peak_rate(self, role: str) -> float:
-        return self.lr
+        """For "classes", 0 means that they learn as the rest does."""
+        return 0.0 if role == "classes" else self.lr
 
     def trains_grid_sample(self) -> bool:
         """Whether gradients pass through `grid_sample`, which not every device allows."""

@@ -17,10 +17,11 @@ class Optimiser:
     """Clips the gradient and steps the optimisers, unless the gradient is not finite."""
 
     def __init__(self, model: Trainable, config: RunConfig, dtype: torch.dtype) -> None:
-        by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "other": []}
+        by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "classes": [], "other": []}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                by_role[model.role_of(name)].append(parameter)
+                role = model.role_of(name)
+                by_role["other" if role == "classes" and not config.peak_rate(role) else role].append(parameter)
         self.parameters = [parameter for group in by_role.values() for parameter in group]
         self.config = config
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
@@ -34,8 +35,8 @@ class Optimiser:
         else:
             self.optimizers["adamw"] = torch.optim.AdamW(groups, fused=True)
 
-    def step(self, rate_factor: float) -> Tensor:
-        """Returns the gradient's norm before clipping, still on the device."""
+    def step(self, rate_factor: float, warmup: float = 1.0) -> Tensor:
+        """Returns the gradient's norm before clipping, still on the device. `rate_factor` includes `warmup`."""
         norm = nn.utils.get_total_norm([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.config.clip_max_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.config.clip_max_norm, norm)
@@ -44,8 +45,10 @@ class Optimiser:
             # Muon needs strong decay to keep its matrices small, and that would wear away biases and norms.
             decays = name == self.config.optimizer
             for group in optimizer.param_groups:
-                peak = self.config.peak_rate(group.get("role", "hidden"))
-                group.update(lr=peak * rate_factor, weight_decay=self.config.weight_decay * decays)
+                role = group.get("role", "hidden")
+                # The warm-up spares what was pretrained. New classes learn meanwhile, or the rest would bend to them.
+                rate = self.config.peak_rate(role) * rate_factor / (warmup if role == "classes" else 1)
+                group.update(lr=rate, weight_decay=self.config.weight_decay * decays)
             # GradScaler's way of having the device skip a step.
             optimizer.found_inf = found_inf  # type: ignore[attr-defined]
             optimizer.step()
@@ -61,5 +64,6 @@ class Optimiser:
                 optimizer.load_state_dict(saved[name])
         except ValueError:
             raise UserError(
-                "--lr_backbone cannot freeze or unfreeze a resumed run. Start anew with --weights."
+                "A resumed run cannot turn --lr_backbone, --vit_lr or --class_boost on or off. "
+                "Start anew with --weights."
             ) from None

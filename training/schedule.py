@@ -53,7 +53,11 @@ class Schedule:
             "linear": 1 - progress,
         }
         floor = min(1.0, self.config.min_lr / self.config.lr) if self.config.lr else 0.0
-        return max(floor, decay[self.config.schedule]) * min(1.0, (state.step + 1) / max(1, self.config.warmup_steps))
+        return max(floor, decay[self.config.schedule]) * self.warmup(state)
+
+    def warmup(self, state: TrainState) -> float:
+        """The part of `rate_factor` that rises from 0 to 1."""
+        return min(1.0, (state.step + 1) / max(1, self.config.warmup_steps))
 
     def out_of_patience(self, state: TrainState) -> bool:
         return 0 < self.config.patience <= state.evaluations_since_best

@@ -1,8 +1,9 @@
-"""The steps of training that only a model with a ViT has: its first weights, and the cache of its tokens."""
+"""The steps of training that only a pretrained start has: the first weights, and the cache of a ViT's tokens."""
 
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from ..datasets.table import AnnotationTable
 from ..models.accelerate import freeze
 from ..models.pretrained.dinov2 import load_dinov2
 from ..models.pretrained.model import WBDETRWithViT
-from ..models.pretrained.starter import load_starter, open_starter
+from ..models.pretrained.starter import open_starter
 from ..settings.config import Config
 from ..settings.detr import ViTSettings
+from ..util.checkpoint import Checkpoint
 from ..util.device import autocast
 from ..util.interface import TrainLoader
 from ..util.structures import ImageBatch
@@ -24,17 +26,28 @@ from ..util.structures import ImageBatch
 SAMPLE_IMAGES, SAMPLE_SIDE = 32, 256
 
 
-def start_pretrained(model: WBDETRWithViT, config: Config, table: AnnotationTable) -> None:
-    """Gives a new model DINOv2's weights, and the starter's if it is to have them."""
+def starter_for(config: Config) -> Checkpoint | None:
+    """The starter weights that a new WB-DETR is to have, if any."""
+    if not (config.reads("vit") and config.get("pretrained")):
+        return None
     settings = config.of(ViTSettings)
-    load_dinov2(model.vit, settings.vit_weights)
-    if not settings.pretrained:
+    return open_starter(settings.pretrained, "quick" if settings.vit == "none" else "accurate")
+
+
+def suited_to(starter: Checkpoint, config: Config) -> Config:
+    """The starter's first boxes are corrections to anchors of its own size."""
+    if not config.is_auto("anchor_size"):
+        return config
+    return replace(config, anchor_size=starter.config.get("anchor_size"))  # type: ignore[call-arg]
+
+
+def start_vit(model: WBDETRWithViT, config: Config, table: AnnotationTable) -> None:
+    """Gives it DINOv2's weights. The statistics of its channels come from the starter, or else from the data."""
+    load_dinov2(model.vit, config.of(ViTSettings).vit_weights)
+    if not config.get("pretrained"):
         renderer, plan = Renderer(table), Resize(table, SAMPLE_SIDE, SAMPLE_SIDE)
         sample = range(0, len(table), math.ceil(len(table) / SAMPLE_IMAGES))
         model.standardise_on([renderer[[plan(image)]].inputs for image in sample])
-        return
-    starter = open_starter(settings.pretrained)
-    load_starter(model, starter, table.labels_in(starter.classes).tolist(), config.element)
 
 
 def cached_loader(

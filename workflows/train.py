@@ -18,6 +18,7 @@ from ..models.accelerate import accelerate
 from ..models.build import build_element, build_model
 from ..models.detector import Detector
 from ..models.pretrained.model import WBDETRWithViT
+from ..models.pretrained.starter import load_starter
 from ..models.weights import open_checkpoint, restore_model, transfer_weights
 from ..runner import Job, Resumed, find_resumed, for_this_launch, launched, run_job
 from ..settings.config import Config
@@ -120,8 +121,10 @@ def _build_job(
             f"{start.resumed.path} does not know the classes {some(unknown)}. Start a new run with --weights."
         )
     train_table, val_table = cut_into_tiles(data.train, config.tile), cut_into_tiles(data.val, config.tile)
-    config, chosen = fit_to_data(config, train_table, val_table, resuming=bool(saved))
-    model = restore_model(config, saved) if saved else _new_model(config, train_table, start.source)
+    if starter := None if saved or start.source else pretrained.starter_for(config):
+        config = pretrained.suited_to(starter, config)
+    config, chosen = fit_to_data(config, train_table, val_table, resuming=bool(saved), trained=start.source or starter)
+    model = restore_model(config, saved) if saved else _new_model(config, train_table, start.source, starter)
     accelerate(model.to(device), config)
     training, prepare = _train_loader(model, config, train_table.relabelled(classes), device, dtype)
     job = Job(
@@ -143,15 +146,20 @@ def _build_job(
     return job, config
 
 
-def _new_model(config: Config, table: AnnotationTable, source: Checkpoint | None) -> Detector:
+def _new_model(
+    config: Config, table: AnnotationTable, source: Checkpoint | None, starter: Checkpoint | None
+) -> Detector:
     model = build_model(config, len(table.classes))
     if source:
         known = table.labels_in(source.classes).tolist()
         transfer_weights(model, source, known)
         if new := [category.name for category, label in zip(table.classes, known, strict=True) if label < 0]:
             say(f"The class head starts afresh for {some(new)}.")
-    elif isinstance(model, WBDETRWithViT):
-        pretrained.start_pretrained(model, config, table)
+        return model
+    if isinstance(model, WBDETRWithViT):
+        pretrained.start_vit(model, config, table)
+    if starter:
+        load_starter(model, starter, table.labels_in(starter.classes).tolist(), config.element)
     elif name := config.get("pretrained"):
         model.load_pretrained(name)
     return model

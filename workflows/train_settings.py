@@ -16,6 +16,7 @@ from ..util.console import say
 from ..util.errors import UserError
 
 SMALL_DATA_PRESET, FEWEST_IMAGES_FOR_THE_PAPER = "accurate", 20_000
+BOOST_FOR_NEW_CLASSES = 3
 OF_ITS_DATA = {*names_in(Data), "max_minutes", "vit_views"}
 LEARNED_WITH = {"anchor_size", "anchors", "point_radius", *names_in(InputSize)}
 
@@ -53,11 +54,16 @@ def for_new_classes(config: Config, from_file: Mapping[str, Any], flags: Mapping
 
 
 def fit_to_data(
-    config: Config, train: AnnotationTable, val: AnnotationTable, resuming: bool
+    config: Config, train: AnnotationTable, val: AnnotationTable, resuming: bool, trained: Checkpoint | None = None
 ) -> tuple[Config, list[str]]:
-    """Settles the `auto` settings and the number of queries. Also returns the names of those that the data set."""
+    """Settles the `auto` settings and the number of queries. Also returns the names of those that the data set.
+
+    `trained` holds the weights that a new run starts from.
+    """
     refuse_crowded(train, val, tile=config.tile)
     chosen = choose_settings(config, train)
+    if config.is_auto("class_boost") and trained and train.names_missing_from(trained.classes):
+        chosen["class_boost"] = BOOST_FOR_NEW_CLASSES
     if chosen:
         say("Chosen from the data: " + ", ".join(f"{name} {value}" for name, value in chosen.items()) + ".")
     config = replace(config, **chosen)

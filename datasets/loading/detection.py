@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...settings.config import Config
+from ...settings.detr import ViTSettings
 from ..keypoints import mirror_order
 from ..table import AnnotationTable
 from .augment import (
@@ -48,7 +49,7 @@ def build_augment(table: AnnotationTable, config: Config, views: Sequence[View] 
     if config.augment == "detr":
         augment = DetrAugment(base, flip_and_jitter)
     elif config.augment == "mosaic" and views:
-        augment = AlignedMosaic(base, flip_and_jitter, mixing, views, patch)
+        augment = AlignedMosaic(base, flip_and_jitter, mixing, views, patch, config.of(ViTSettings).vit_aligned)
     elif config.augment == "mosaic":
         augment = MosaicAugment(base, flip_and_jitter, mixing, config.get("out_stride", CANVAS_STEP))
     return augment if config.augment_chance == 1 else Sometimes(augment, base, config.augment_chance)

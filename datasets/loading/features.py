@@ -21,8 +21,6 @@ from .cache import DecodedImages
 from .render import Renderer
 from .samples import Sample
 
-ALIGNED_SHARE = 0.75  # of placements before the calm part of a run, in which all are
-
 
 class View(NamedTuple):
     """A whole image, at a multiple of the size that evaluation gives it."""
@@ -162,17 +160,24 @@ class AlignedMosaic(MosaicAugment):
     """Some placements show a cached view as it is, moved by whole tokens. Those get the very tokens of evaluation."""
 
     def __init__(
-        self, base: Resize, flip_and_jitter: FlipAndJitter, mixing: Mixing, views: Sequence[View], patch: int
+        self,
+        base: Resize,
+        flip_and_jitter: FlipAndJitter,
+        mixing: Mixing,
+        views: Sequence[View],
+        patch: int,
+        share: float,
     ) -> None:
+        """`share` of the placements are aligned, until the calm part of a run, in which all are."""
         super().__init__(base, flip_and_jitter, mixing, patch)
-        self.views, self.patch = views, patch
+        self.views, self.patch, self.share = views, patch, share
 
     def seam(self, side: int, random: Random) -> int:
         seam = super().seam(side, random)
         return round(seam / self.patch) * self.patch if side > 2 * self.patch else seam
 
     def fill(self, cell: tuple[int, int, int, int], image: int, calm: bool, random: Random) -> Placement:
-        if not calm and random.random() >= ALIGNED_SHARE:
+        if not calm and random.random() >= self.share:
             return super().fill(cell, image, calm, random)
         flip, colour = self.flip_and_jitter.draw(random)
         view = random.choice([each for each in self.views if each.flip == flip])

@@ -11,8 +11,10 @@ from ...util.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from ...util.errors import UserError
 from ..detector import Detector
 
-STARTER = Path(__file__).with_name("accurate.safetensors")
+STARTERS = {preset: Path(__file__).with_name(f"{preset}.safetensors") for preset in ("accurate", "quick")}
 VIT_STATISTICS = ("vit.mean", "vit.std")
+# To most of the old classes any one object is background, so their mean gives it too low a logit.
+NEW_CLASS_LIFT, PROPOSAL_BIAS = 2.0, "decoder.class_head.0.layers.0.bias"
 
 
 def _is_ours(name: str) -> bool:
@@ -28,8 +30,9 @@ def save_starter(checkpoint: Checkpoint, path: Path) -> None:
     save_checkpoint(Checkpoint(weights, settings, checkpoint.classes, metrics=checkpoint.metrics), path)
 
 
-def open_starter(source: str) -> Checkpoint:
-    return load_checkpoint(STARTER if source == "starter" else Path(source).expanduser())
+def open_starter(source: str, preset: str) -> Checkpoint:
+    """`source` is a file, or "starter" for the one that we ship for this preset."""
+    return load_checkpoint(STARTERS[preset] if source == "starter" else Path(source).expanduser())
 
 
 def load_starter(model: Detector, starter: Checkpoint, known: Sequence[int], element: str) -> None:
@@ -41,7 +44,8 @@ def load_starter(model: Detector, starter: Checkpoint, known: Sequence[int], ele
         theirs = starter.model.get(name, torch.empty(0)).float()
         if name.startswith(model.class_head[0]) and len(theirs):
             # A new class begins as the mean of the old ones, which already tells objects from background.
-            theirs = torch.cat([theirs, theirs.mean(0, keepdim=True)])[list(known)]
+            lift = NEW_CLASS_LIFT if name == PROPOSAL_BIAS else 0
+            theirs = torch.cat([theirs, theirs.mean(0, keepdim=True) + lift])[list(known)]
         if theirs.shape != ours.shape:
             raise UserError(
                 f"The starter weights are for another architecture ({name} differs). Add --pretrained none."

@@ -9,7 +9,7 @@ from helpers import downloaded, finish, launcher, log_of, noise, saved, start, w
 import wbdetr as api
 from wbdetr.datasets.budget import Budget
 from wbdetr.datasets.formats.discover import open_dataset
-from wbdetr.models.pretrained.starter import STARTER, open_starter, save_starter
+from wbdetr.models.pretrained.starter import STARTERS, open_starter, save_starter
 from wbdetr.models.weights import open_checkpoint
 from wbdetr.settings.detr import DINOV2
 
@@ -39,10 +39,11 @@ def run(dinov2, shapes, tmp_path_factory):
     return folder / "run"
 
 
-def test_the_starter_is_small_and_holds_no_vit_and_no_path():
-    starter = open_starter("starter")
-    assert STARTER.stat().st_size < 10e6 and len(starter.classes) == 80
-    assert {name for name in starter.model if name.startswith("vit.")} == {"vit.mean", "vit.std"}
+@pytest.mark.parametrize("preset", STARTERS)
+def test_a_starter_is_small_and_holds_no_vit_and_no_path(preset):
+    starter = open_starter("starter", preset)
+    assert STARTERS[preset].stat().st_size < 10e6 and len(starter.classes) == 80
+    assert {name for name in starter.model if name.startswith("vit.")} <= {"vit.mean", "vit.std"}
     assert not any("/" in str(value) for value in starter.config.values())
 
 
@@ -96,3 +97,28 @@ def test_the_cache_follows_the_time_and_memory_that_there_is(shapes, copies, min
     table = open_dataset(shapes).splits["train"].take(torch.arange(10).repeat(copies).numpy())
     budget = Budget(table, epochs=float("inf"), minutes=minutes, cache_gb=2, on_gpu=False)
     assert budget.views(budget.tokens(320, 320)) == views
+
+
+def test_new_classes_learn_at_a_rate_of_their_own_from_the_first_step(shapes):
+    settings = {"cfg": "quick", "data": shapes, "image_size": 64, "epochs": 1, "lr": 1e-3, "warmup_steps": 1000}
+    assert wbdetr(**settings, pretrained="starter", output_dir="new") == 0
+    starter, run = open_starter("starter", "quick"), saved("new")
+    assert run["config"]["class_boost"] == 3 and run["config"]["anchor_size"] == starter.config["anchor_size"]
+    head, trunk = "decoder.class_head.1.layers.0.bias", "tokeniser.project.bias"
+    # Adam's first step is as long as its rate, and the epoch has one step.
+    assert (run["model"][head] - starter.model[head].float().mean()).abs().max() == pytest.approx(3e-3, rel=0.01)
+    assert (run["model"][trunk] - starter.model[trunk]).abs().max() == pytest.approx(1e-6, rel=0.1)
+
+    assert wbdetr(**settings, weights="new", output_dir="known") == 0
+    assert wbdetr(**settings, output_dir="scratch") == 0
+    assert saved("known")["config"]["class_boost"] is saved("scratch")["config"]["class_boost"] is None
+
+
+def test_the_small_starter_needs_no_download_and_finds_shapes_sooner_than_scratch(monkeypatch):
+    monkeypatch.setattr("wbdetr.workflows.pretrained.load_dinov2", None)
+    assert wbdetr("shapes", train=32, val=16, output_dir="shapes") == 0
+    for start_from in ("starter", "none"):
+        settings = {"cfg": "quick", "data": "shapes", "image_size": 128, "epochs": 20, "eval_every": 99}
+        assert wbdetr(**settings, pretrained=start_from, output_dir=start_from + "-run") == 0
+    taught, scratch = (log_of(f"{each}-run")[-1]["test_coco_eval_bbox"][1] for each in ("starter", "none"))
+    assert taught > scratch + 0.15

@@ -68,6 +68,7 @@ def fingerprint(config):
 OTHER_VALUES = {"hidden_dim": 24, "nheads": 4, "out_stride": 8, "anchors": "9x9", "unfold_padding": 0, "dropout": 0.3}
 OTHER_VALUES |= {"token_dim": 8, "anchor_size": 9, "point_radius": 3, "first_stage": 1, "gate_reduction": 3}
 READ_ELSEWHERE = {"grad_checkpoint", "max_dets", "match_distance", "first_stage_images", "first_stage_augment"}
+READ_BY_TRAINING = {"pretrained", "class_boost"}  # With the box-aware decoder. test_accurate.py follows them.
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_every_setting_that_a_model_takes_changes_it(base):
     config = tiny_config(**base)
     expected = fingerprint(config)
     for name, spec in settings_of(*map(type, config.sections)).items():
-        if not config.reads(name) or name in READ_ELSEWHERE:
+        if not config.reads(name) or name in READ_ELSEWHERE or ("decoder" in base and name in READ_BY_TRAINING):
             continue
         value = getattr(config, name)
         if choices_of(spec):
