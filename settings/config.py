@@ -150,9 +150,10 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         return settings_of(*COMMON_SETTINGS, *map(type, self.sections))
 
     def peak_rate(self, role: str) -> float:
+        rate = self.lr * self.get("pretrained_lr_factor", 1)
         if role == "classes":
-            return self.lr * (self.get("class_boost") or 0)
-        return self.get("lr_backbone", self.get("vit_lr", self.lr)) if role == "backbone" else self.lr
+            return rate * (self.get("class_boost") or 0)
+        return self.get("lr_backbone", self.get("vit_lr", rate)) if role == "backbone" else rate
 
     def trains_grid_sample(self) -> bool:
         return not self.eval and (self.get("decoder") == "box_aware" or bool(self.plugin))

@@ -19,6 +19,9 @@ GATE = Condition("--backbone lie_t2t with --N 1 or more", lambda config: config.
 PERFORMER = Condition("an encoder with Performer attention", _has_performer)
 WITH_VIT = chosen("vit", "dinov2")
 FROZEN_VIT = Condition("--vit dinov2 with --vit_lr 0", lambda config: config.vit == "dinov2" and not config.vit_lr)
+SMALL_START = Condition(
+    "--pretrained without --vit", lambda config: bool(config.get("pretrained")) and config.vit == "none"
+)
 ABSOLUTE = Condition("an absolute position", lambda config: config.position_embedding not in ("local", "none"))
 
 
@@ -106,6 +109,9 @@ class ViTSettings(Section):
     )
     pretrained: str = setting(
         "", "first weights for all but the ViT: starter, a file like it, or none", only=chosen("decoder", "box_aware")
+    )
+    pretrained_lr_factor: float = setting(
+        0.25, "multiplies lr, so that what those weights know is not forgotten", low=1e-6, only=SMALL_START
     )
 
 

@@ -100,7 +100,7 @@ class Trainer:
         """Counts the step that has just updated the weights. Saves if it is time, and stops if that was asked."""
         if self.average:
             self.average.update(self.state.step)
-        lr = self.schedule.rate_factor(self.state) * self.config.lr
+        lr = self.schedule.rate_factor(self.state) * self.config.peak_rate("other")
         self._count_metrics()
         self._uncounted = StepMetrics(losses, gradient_norm, lr, image_ids), self.data_wait
         self._change(step=self.state.step + 1, epoch_step=self.state.epoch_step + 1, seconds=self._clock.read())

@@ -100,12 +100,12 @@ def test_the_cache_follows_the_time_and_memory_that_there_is(shapes, copies, min
 
 
 def test_new_classes_learn_at_a_rate_of_their_own_from_the_first_step(shapes):
-    settings = {"cfg": "quick", "data": shapes, "image_size": 64, "epochs": 1, "lr": 1e-3, "warmup_steps": 1000}
+    settings = {"cfg": "quick", "data": shapes, "image_size": 64, "epochs": 1, "lr": 4e-3, "warmup_steps": 1000}
     assert wbdetr(**settings, pretrained="starter", output_dir="new") == 0
     starter, run = open_starter("starter", "quick"), saved("new")
     assert run["config"]["class_boost"] == 3 and run["config"]["anchor_size"] == starter.config["anchor_size"]
     head, trunk = "decoder.class_head.1.layers.0.bias", "tokeniser.project.bias"
-    # Adam's first step is as long as its rate, and the epoch has one step.
+    # Adam's first step is as long as its rate, and the epoch has one step. The small starter gets a quarter of lr.
     assert (run["model"][head] - starter.model[head].float().mean()).abs().max() == pytest.approx(3e-3, rel=0.01)
     assert (run["model"][trunk] - starter.model[trunk]).abs().max() == pytest.approx(1e-6, rel=0.1)
 
