@@ -1,5 +1,6 @@
 """A run in progress, and the one owner of its state."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ from .state import STARTING_WEIGHTS, TrainState
 
 ESTIMATE_AFTER_STEPS = 20
 MOST_BAD_STEPS_IN_A_ROW = 5
+PREPARATION_SHARE = 2 / 3  # of the time that is left, at most
 
 
 class Trainer:
@@ -76,9 +78,13 @@ class Trainer:
         clock = Clock(0.0)
         work()
         spent, state = clock.read(), self.state
-        self._change(seconds=state.seconds + spent, preparation_seconds=state.preparation_seconds + spent)
-        if self.schedule.finished(self.state):
-            raise UserError(f"Preparing took {duration(spent)}, which leaves no time to train. Raise --max_minutes.")
+        # A slow machine, or a run that is resumed near its end, would otherwise have no time left to train.
+        counted = min(spent, PREPARATION_SHARE * (60 * (self.config.max_minutes or math.inf) - state.seconds))
+        if counted < spent:
+            say(
+                f"Preparing took {duration(spent)}. To have time to train, the run goes {duration(spent - counted)} over."
+            )
+        self._change(seconds=state.seconds + counted, preparation_seconds=state.preparation_seconds + counted)
 
     @contextmanager
     def running(self) -> Iterator[None]:

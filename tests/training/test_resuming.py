@@ -65,7 +65,8 @@ def test_preparing_counts_as_time_and_the_rate_runs_its_course_in_the_rest(shape
     assert wbdetr(max_minutes=0.25, output_dir="run", **common) == 0
     rates = [yaml.safe_load(line)["lr"] for line in Path("run/steps.jsonl").read_text().splitlines()]
     assert rates == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4]) and state_of("run")["seconds"] == 15
-    assert wbdetr(max_minutes=0.1, **common) == 2 and "no time to train" in capsys.readouterr().err
+    assert wbdetr(max_minutes=0.1, output_dir="slow", **common) == 0 and "00:06 over" in capsys.readouterr().out
+    assert state_of("slow")["step"] == 2
 
 
 def test_asking_a_finished_run_for_more_trains_on_and_repeating_its_command_does_not(shapes, now, capsys):
