@@ -81,9 +81,8 @@ class Trainer:
         # A slow machine, or a run that is resumed near its end, would otherwise have no time left to train.
         counted = min(spent, PREPARATION_SHARE * (60 * (self.config.max_minutes or math.inf) - state.seconds))
         if counted < spent:
-            say(
-                f"Preparing took {duration(spent)}. To have time to train, the run goes {duration(spent - counted)} over."
-            )
+            excess = duration(spent - counted)
+            say(f"Preparing took {duration(spent)}. To have time to train, the run goes {excess} over.")
         self._change(seconds=state.seconds + counted, preparation_seconds=state.preparation_seconds + counted)
 
     @contextmanager
