@@ -13,7 +13,7 @@ def run(argv: Sequence[str]) -> int:
         "--folds",
         type=int,
         metavar="N",
-        help="train N models, so that none judges an image it has seen; 0 for none (default: 2 after a long run)",
+        help="train N models, so that none judges an image it has seen; 0 for none (default: 2 on the run's own data)",
     )
     parser.add_named_settings("Settings", "output_dir", "device", "precision")
     args = parser.read(argv)
@@ -23,12 +23,11 @@ def run(argv: Sequence[str]) -> int:
 
     from ..workflows.api import load
     from ..workflows.failures import Failures
-    from ..workflows.labels.audit import audit, trained_briefly, write_audit
+    from ..workflows.labels.audit import audit, write_audit
 
     predictor, failures = load(args.checkpoint, **launch), Failures()
     folder = output_folder(getattr(args, "output_dir", None), "audit")
-    folds = 0 if args.folds is None and trained_briefly(args.checkpoint) else args.folds
-    result = audit(predictor, args.data, args.images, folds, launch, failures.add)
+    result = audit(predictor, args.data, args.images, args.folds, launch, failures.add)
     write_audit(result, folder)
     print(result.judges)
     print(f"{len(result.suspects):,} suspects are in {folder / 'suspects.csv'}. See {folder / 'suspects.html'}")

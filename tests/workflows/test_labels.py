@@ -111,8 +111,6 @@ def test_no_training_image_is_judged_by_a_model_that_saw_it(shapes, tiny_run, mo
         predictions, "predict_table", lambda *given: steps.append(set(given[1].paths)) or predict(*given)
     )
     monkeypatch.setattr(predictions, "MIN_SHARE_OF_AP50", 0)
-    assert audit.trained_briefly(str(tiny_run))
-    monkeypatch.setattr(audit, "HARMLESS_EPOCHS", 1)
     assert wbdetr("audit", weights=tiny_run, data=shapes, output_dir="out") == 0
     first_saw, first_judged, second_saw, second_judged = steps
     assert first_saw == second_judged and second_saw == first_judged and not first_saw & second_saw

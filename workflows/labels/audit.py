@@ -14,8 +14,6 @@ from ...datasets.holdout import Earlier, is_own_data, with_val
 from ...datasets.scoring.evaluator import Found
 from ...datasets.table import AnnotationTable
 from ...inference.predictor import Predictor
-from ...training.run_folder import LOG, read_log
-from ...util.checkpoint import locate
 from ...util.console import warn
 from ...util.errors import UserError, some
 from ...util.files import completing, write_csv, write_text
@@ -23,8 +21,7 @@ from .gallery import gallery
 from .predictions import ByPath, FoldsFailed, cross_predict, joined, predict_table
 from .suspects import Suspect, find_suspects
 
-DEFAULT_FOLDS = 2
-HARMLESS_EPOCHS = 25  # Up to here, a run learned too few wrong labels by heart for folds to find more.
+DEFAULT_FOLDS = 2  # Ten epochs can be enough to learn most wrong labels by heart.
 MIN_SUSPICION = 0.01
 COLUMNS = ("file", "split", "kind", "score", "label", "label_box", "model", "model_score", "model_box")
 
@@ -36,13 +33,6 @@ class Audit:
     found: Found
     suspects: list[Suspect]
     judges: str  # A sentence on which models judged which images.
-
-
-def trained_briefly(weights: str) -> bool:
-    """Whether the log beside the weights shows so few epochs that the model may judge its own training images."""
-    log = locate(weights).absolute().with_name(LOG)
-    entries = read_log(log) if log.is_file() else []
-    return bool(entries) and entries[-1]["epoch"] < HARMLESS_EPOCHS
 
 
 def audit(
