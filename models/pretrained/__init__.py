@@ -1,1 +1,1 @@
-"""What `accurate` starts from: DINOv2 beside LIE-T2T, and our own starter weights for the rest."""
+"""Pretrained starts: DINOv2 beside LIE-T2T, and our own starter weights for `accurate` and `quick`."""
