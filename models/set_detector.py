@@ -82,7 +82,7 @@ class SetDetector(Detector):
             return ""
         return (
             f"This run has at most {steps:,.0f} steps. From scratch, the paper's recipe needs hundreds of thousands "
-            "before AP leaves 0. For a small dataset or a short run, use --cfg quick."
+            "before AP leaves 0. For a small dataset or a short run, use --cfg accurate or --cfg quick."
         )
 
 
