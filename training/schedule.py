@@ -52,7 +52,8 @@ class Schedule:
             "cosine": (1 + math.cos(math.pi * progress)) / 2,
             "linear": 1 - progress,
         }
-        floor = min(1.0, self.config.min_lr / self.config.lr) if self.config.lr else 0.0
+        peak = self.config.peak_rate("other")
+        floor = min(1.0, self.config.min_lr / peak) if peak else 0.0
         return max(floor, decay[self.config.schedule]) * self.warmup(state)
 
     def warmup(self, state: TrainState) -> float:

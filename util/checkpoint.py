@@ -104,10 +104,8 @@ def _read_torch(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load would take damaged weights without a word.
                 raise zipfile.BadZipFile
-    paths = [
-        (PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")
-    ]  # 3.13 writes the second.
-    inert: list[Any] = [argparse.Namespace, *paths]
+    path_names = ("pathlib.PosixPath", "pathlib._local.PosixPath")  # Python 3.13 writes the second.
+    inert: list[Any] = [argparse.Namespace, *((PurePosixPath, name) for name in path_names)]
     with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(inert):
         return torch.load(path, map_location="cpu", weights_only=True)
 

@@ -12,6 +12,8 @@ from wbdetr.datasets.formats.discover import open_dataset
 from wbdetr.models.pretrained.starter import STARTERS, open_starter, save_starter
 from wbdetr.models.weights import open_checkpoint
 from wbdetr.settings.detr import DINOV2
+from wbdetr.training.schedule import Schedule
+from wbdetr.training.state import TrainState
 
 SMALL = {
     "calm_from": 1,
@@ -122,3 +124,9 @@ def test_the_small_starter_needs_no_download_and_finds_shapes_sooner_than_scratc
         assert wbdetr(**settings, pretrained=start_from, output_dir=start_from + "-run") == 0
     taught, scratch = (log_of(f"{each}-run")[-1]["test_coco_eval_bbox"][1] for each in ("starter", "none"))
     assert taught > scratch + 0.15
+
+
+def test_min_lr_is_the_floor_also_at_the_small_starters_lower_rate():
+    config = api.Config(decoder="box_aware", pretrained="starter", lr=4e-3, min_lr=1e-4, schedule="linear", epochs=1)
+    at_the_end = Schedule(config, steps_per_epoch=10).rate_factor(TrainState(epoch=1, step=10))
+    assert at_the_end * config.peak_rate("other") == pytest.approx(1e-4)
