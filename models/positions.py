@@ -102,7 +102,9 @@ class LocalPosition(nn.Module):
         if mask is not None:
             values = values * mask.view(*values.shape[:3], 1).to(values.dtype)
         planes = values.permute(0, 3, 1, 2)
-        return F.conv2d(planes, self.weights, padding=1, groups=len(self.weights)).permute(0, 2, 3, 1)
+        # Through the view, the gradient has the parameter's own strides. DDP warns of any others.
+        weights = self.weights.flatten().view(self.weights.shape)
+        return F.conv2d(planes, weights, padding=1, groups=len(self.weights)).permute(0, 2, 3, 1)
 
 
 POSITIONS: dict[str, type[nn.Module]] = {"sine1d": Sine1D, "sine": Sine2D, "learned": Learned}

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...util.device import full_precision
 from ...util.structures import ImageBatch, TokenGrid
 from ..attention import Attention, key_mask
 from ..tokeniser import PatchTokeniser
@@ -15,10 +16,12 @@ CUBIC = -0.75  # The parameter of torch's bicubic kernel.
 
 
 def bicubic_weights(places: int, extent: Tensor) -> Tensor:
-    """[B, places, TABLE_SIDE + 4]: stretches a table, with its edge repeated twice, over each `extent` [B]."""
+    """[B, places, TABLE_SIDE]: stretches a table over each `extent` [B]. Past its edge, the edge repeats."""
+    rows = torch.arange(-2, TABLE_SIDE + 2, device=extent.device)
     source = (torch.arange(places, device=extent.device) + 0.5) * TABLE_SIDE / extent[:, None] - 0.5
-    x = (source[..., None] - torch.arange(-2, TABLE_SIDE + 2, device=extent.device)).abs().clamp(max=2)
-    return torch.where(x <= 1, ((CUBIC + 2) * x - (CUBIC + 3)) * x * x + 1, CUBIC * (((x - 5) * x + 8) * x - 4))
+    x = (source[..., None] - rows).abs().clamp(max=2)
+    weights = torch.where(x <= 1, ((CUBIC + 2) * x - (CUBIC + 3)) * x * x + 1, CUBIC * (((x - 5) * x + 8) * x - 4))
+    return weights @ torch.eye(TABLE_SIDE, device=extent.device)[rows.clamp(0, TABLE_SIDE - 1)]
 
 
 class ViT(nn.Module):
@@ -46,10 +49,9 @@ class ViT(nn.Module):
     def position(self, grid: TokenGrid) -> Tensor:
         """[B or 1, h, w, D]: the learned table, stretched over each image's own tokens."""
         extents = grid.extents if grid.padded else grid.extents[:1]
-        rows, columns = (bicubic_weights(grid.tokens.shape[1 + axis], extents[:, axis]) for axis in (0, 1))
-        table = F.pad(self.positions, (2, 2, 2, 2), mode="replicate")
-        with torch.autocast(table.device.type, enabled=False):
-            return torch.einsum("bwx,bhxd->bhwd", columns, torch.einsum("bhy,dyx->bhxd", rows, table))
+        with full_precision(extents):
+            rows, columns = (bicubic_weights(grid.tokens.shape[1 + axis], extents[:, axis]) for axis in (0, 1))
+            return torch.einsum("bwx,bhxd->bhwd", columns, torch.einsum("bhy,dyx->bhxd", rows, self.positions))
 
     def forward(self, images: ImageBatch) -> Tensor:
         """Normalised images to [B, ceil(H / patch), ceil(W / patch), channels]."""
