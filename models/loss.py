@@ -11,6 +11,8 @@ from ..util.structures import Instances
 from .matcher import HungarianMatcher, Objects
 from .predictions import Predictions, RawOutput
 
+LEAST_NEAR_MISS_QUALITY = 0.3
+
 
 @dataclass(frozen=True)
 class SetLoss:
@@ -19,6 +21,7 @@ class SetLoss:
     matcher: HungarianMatcher
     weights: dict[str, float]  # for loss_ce, loss_bbox and loss_giou
     every_layer: bool
+    near_misses: int = 0  # for each object
 
     def __call__(self, raw: RawOutput, targets: Sequence[Instances], images: float, objects: float) -> Losses:
         layers = raw.layers
@@ -50,13 +53,39 @@ class SetLoss:
         found = group.shapes[:, *matched]
         fit = self.matcher.element.compare(found, packed.shapes[:, target], packed.frames[:, target])
         share = (layer == torch.arange(len(group.logits), device=layer.device)[:, None]) / max(count, 1)
-        return {
+        terms = {
             "loss_ce": self.matcher.scores.loss(
                 group.logits, matched, packed.labels[target], fit.quality.detach(), images, count
             ),
             "loss_bbox": (share * fit.distance).sum(1),
             "loss_giou": (share * fit.mismatch).sum(1),
         }
+        if self.near_misses:
+            quality, queries = self._near_misses(group, match, packed)
+            layers = torch.arange(len(queries), device=queries.device)[:, None, None]
+            fit = self.matcher.compare(group.shapes[:, layers, packed.images[:, None], queries], packed)
+            share = quality / self.near_misses / max(count, 1)
+            terms["loss_bbox"] = terms["loss_bbox"] + (share * fit.distance).sum((1, 2))
+            terms["loss_giou"] = terms["loss_giou"] + (share * fit.mismatch).sum((1, 2))
+        return terms
+
+    @torch.no_grad()
+    def _near_misses(self, group: Predictions, match: Tensor, packed: Objects) -> tuple[Tensor, Tensor]:
+        """The quality and query, [L, n, near_misses], of the unmatched candidates that lie best on each object.
+
+        They stay background to the class loss, but they learn the box, which multiplies its lessons (as in MS-DETR).
+        A candidate counts only for the object that it fits best. A quality of 0 marks a place that none fills.
+        """
+        layer, query, target = match
+        free = torch.ones_like(group.shapes[0], dtype=torch.bool)  # [L, B, Q]
+        free[layer, packed.images[target], query] = False
+        if group.valid is not None:
+            free &= group.valid
+        quality = self.matcher.compare(group.shapes.index_select(2, packed.images), packed).quality  # [L, n, Q]
+        owners = packed.images[:, None].expand_as(quality)
+        best = torch.zeros_like(group.shapes[0]).scatter_reduce_(1, owners, quality, "amax")
+        counts = free[:, packed.images] & (quality == best[:, packed.images]) & (quality > LEAST_NEAR_MISS_QUALITY)
+        return torch.where(counts, quality, 0).topk(min(self.near_misses, quality.shape[2]))
 
     @torch.no_grad()
     def _diagnostics(

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..util.device import send
 from ..util.structures import Instances
 from .class_scores import ClassScores
-from .elements import Element
+from .elements import Element, Fit
 from .predictions import Predictions
 
 FORBIDDEN = 1e6  # The cost of a candidate on padding, and of one that is not finite.
@@ -45,11 +45,14 @@ class HungarianMatcher:
     l1_weight: float
     giou_weight: float
 
+    def compare(self, candidates: Tensor, objects: Objects) -> Fit:
+        """Each object with its own `candidates` [element's size, L, n, any number]."""
+        return self.element.compare(candidates, objects.shapes[:, None, :, None], objects.frames[:, None, :, None])
+
     def cost(self, predictions: Predictions, objects: Objects) -> Tensor:
         """[L, n, Q]: each object against the candidates of its own image."""
         probability = self.scores.probabilities(predictions.logits).mT[:, objects.images, objects.labels]
-        candidates = predictions.shapes.contiguous().index_select(2, objects.images)
-        fit = self.element.compare(candidates, objects.shapes[:, None, :, None], objects.frames[:, None, :, None])
+        fit = self.compare(predictions.shapes.contiguous().index_select(2, objects.images), objects)
         cost = self.l1_weight * fit.distance + self.giou_weight * fit.mismatch
         cost -= self.class_weight * self.scores.affinity(probability, fit.quality)
         if predictions.valid is not None:

@@ -1,6 +1,7 @@
 """From settings to the parts that WB-DETR and DETR are assembled from."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from torch import nn
 
@@ -15,7 +16,7 @@ from ..settings.detr import (
 from .attention import Attention, PerformerAttention
 from .box_aware.decoder import BoxAwareDecoder
 from .box_aware.layer import BoxLayer
-from .box_aware.pyramid import Pyramid
+from .box_aware.pyramid import DeepPyramid, Pyramid
 from .class_scores import ClassScores, QualityScores, SoftmaxScores
 from .detector import DEFAULT_OBJECT_SIDE, DEFAULT_QUERIES
 from .elements import Element
@@ -74,6 +75,13 @@ class Parts:
             norm=nn.LayerNorm(width) if settings.pre_norm or not depth else None,
         )
 
+    def pyramid(self, widths: Mapping[int, int]) -> Pyramid:
+        settings = self.config.of(BoxAwareSettings)
+        if not settings.pyramid_layers:
+            return Pyramid(widths, settings.decoder_levels)
+        encoder = partial(self.encoder, depth=settings.pyramid_layers, kind=self.tokens.token_attention, first=False)
+        return DeepPyramid(widths, settings.decoder_levels, encoder)
+
     def decoder(self, widths: Mapping[int, int], num_classes: int, element: Element) -> nn.Module:
         """`widths` are those of the encoder's last grid at each stride, finest first."""
         settings = self.transformer
@@ -82,8 +90,10 @@ class Parts:
         if settings.decoder == "detr":
             return Decoder([DecoderLayer(*shape) for _ in range(depth)], width, self.queries, num_classes, element)
         box_aware = self.config.of(BoxAwareSettings)
-        pyramid = Pyramid(list(widths.values()), box_aware.decoder_levels)
-        layers = [BoxLayer(pyramid.detail_width, box_aware.token_samples, *shape) for _ in range(depth)]
+        pyramid, affinity_samples = self.pyramid(widths), box_aware.affinity_samples or 0
+        layers = [
+            BoxLayer(pyramid.detail_width, box_aware.token_samples, affinity_samples, *shape) for _ in range(depth)
+        ]
         anchor_size = box_aware.anchor_size or DEFAULT_OBJECT_SIDE
         return BoxAwareDecoder(pyramid, layers, width, self.queries, num_classes, anchor_size, element)
 
@@ -92,4 +102,4 @@ class Parts:
         scores: ClassScores = SoftmaxScores(decoder.eos_coef) if self.transformer.decoder == "detr" else QualityScores()
         matcher = HungarianMatcher(element, scores, loss.set_cost_class, loss.set_cost_bbox, loss.set_cost_giou)
         weights = {"loss_ce": loss.class_loss_coef, "loss_bbox": loss.bbox_loss_coef, "loss_giou": loss.giou_loss_coef}
-        return SetLoss(matcher, weights, every_layer=not decoder.no_aux_loss)
+        return SetLoss(matcher, weights, not decoder.no_aux_loss, self.config.get("near_misses", 0))

@@ -147,6 +147,13 @@ class BoxAwareSettings(Section):
 
     decoder_levels: int = architecture(1, "how many of the encoder's last grids propose boxes", low=1)
     token_samples: int = architecture(3, "tokens that a query samples along each side of its box", low=2)
+    affinity_samples: int | None = architecture(
+        None, "the same for its map of the tokens that belong to its object; auto is the starter's, or 0 for no map"
+    )
+    pyramid_layers: int | None = architecture(
+        None, "encoder layers on each finer level, with a sharper grid for the queries; auto is the starter's, or 0"
+    )
+    near_misses: int = setting(0, "unmatched candidates on each object that also learn its box")
     anchor_size: float | None = architecture(None, "a typical object's side, in input pixels", low=1)
     class_boost: float | None = setting(
         None, "the class head's rate as a multiple of lr, with no warm-up; 0 for none, and auto is 3 for new classes"

@@ -120,12 +120,15 @@ def combine(
     kept = {name: saved[name] for name in (fixed | names_in(InputSize)) & saved.keys()}
     # To a checkpoint, `auto` means what was chosen for it then.
     typed = {name: value for name, value in flags.items() if value is not None or name not in kept}
-    values = {**saved, **from_file, **kept, **typed}
+    # A checkpoint that is older than one of these settings was built with its default.
+    implied = {name: known[name].default for name in fixed - saved.keys()} if checkpoint else {}
+    values = {**saved, **{name: from_file[name] for name in from_file if name not in implied}, **kept, **typed}
     if "images" not in flags and _place(values.get("coco_path", "")) != _place(saved.get("coco_path", "")):
         values["images"] = from_file.get("images", "")  # The checkpoint's image folder belongs to its own data.
     config = Config.selected(values)
     for name in flags:
         config.require_read(name, "--")
+    refuse_contradictions(fixed - set(free), flags, {name: value or 0 for name, value in implied.items()})
     return config
 
 

@@ -21,6 +21,7 @@ from wbdetr.util.structures import Instances  # noqa: E402
 TINY = ROOT / "tests/tiny.yaml"
 REAL_DATA = Path(os.environ.get("WBDETR_TEST_DATA", ROOT.parent / "shared/data"))
 BOX_AWARE = {"decoder": "box_aware", "decoder_levels": 2}
+AFFINITY = BOX_AWARE | {"affinity_samples": 5, "pyramid_layers": 1, "near_misses": 3}
 RETINANET = {"model": "retinanet", "resnet_depth": 18, "hidden_dim": 16, "anchor_size": 24}
 WHEATLO = {"model": "wheatlo", "darknet_width": 2}
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

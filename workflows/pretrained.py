@@ -24,6 +24,7 @@ from ..util.interface import TrainLoader
 from ..util.structures import ImageBatch
 
 SAMPLE_IMAGES, SAMPLE_SIDE = 32, 256
+FROM_STARTER = ("anchor_size", "affinity_samples", "pyramid_layers")
 
 
 def starter_for(config: Config) -> Checkpoint | None:
@@ -35,10 +36,9 @@ def starter_for(config: Config) -> Checkpoint | None:
 
 
 def suited_to(starter: Checkpoint, config: Config) -> Config:
-    """The starter's first boxes are corrections to anchors of its own size."""
-    if not config.is_auto("anchor_size"):
-        return config
-    return replace(config, anchor_size=starter.config.get("anchor_size"))  # type: ignore[call-arg]
+    """Where they are `auto`: the starter's own parts, and the size of the anchors that its first boxes correct."""
+    own = {name: starter.config.get(name) for name in FROM_STARTER if config.is_auto(name)}
+    return replace(config, **own)  # type: ignore[arg-type]
 
 
 def start_vit(model: WBDETRWithViT, config: Config, table: AnnotationTable) -> None:

@@ -63,6 +63,8 @@ def train(from_file: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
     given = {**from_file, **flags}
     if given.get("weights") and given.get("resume", "") not in ("", "auto"):
         raise UserError("--resume continues a run and --weights starts a new one: give one, or --resume auto.")
+    if given.get("weights") and flags.get("pretrained", "none").lower() not in ("", "none"):
+        raise UserError("--weights and --pretrained both name the first weights: give one.")
     if scoring := [f"--{name}" for name in ONLY_FOR_SCORING if name in flags]:
         raise UserError(f"Training does not read {some(scoring)}: that is for --eval. It is scored on the val split.")
 

@@ -203,7 +203,7 @@ ELEMENTWISE = {
     "minimum": "Min",
     "maximum": "Max",
 }
-ELEMENTWISE |= {name: name.title() for name in ("abs", "cos", "exp", "log", "neg", "sigmoid", "sin", "sqrt")}
+ELEMENTWISE |= {name: name.title() for name in ("abs", "cos", "exp", "log", "neg", "sigmoid", "sin", "sqrt", "tanh")}
 REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: partial(_elementwise, op) for name, op in ELEMENTWISE.items()},

@@ -21,7 +21,7 @@ SPECIAL_AFTER, MOST_SPECIAL_SHAPES, MOST_SPECIAL_BYTES = 4, 3, 20_000_000
 BF16_MODULES = {"StreamlinedTokeniser", "StreamlinedLIET2T", "StreamlinedEncoderLayer", "Encoder", "LocalPosition"}
 BF16_MODULES |= {"PerformerMixing", "SoftmaxMixing", "StreamlinedAttention", "FeedForward", "Folded", "Pyramid"}
 BF16_MODULES |= {"StreamlinedBoxLayer", "StreamlinedReader", "StreamlinedOverlapAttention", "DecoderLayer"}
-BF16_MODULES |= {"Backbone", "Bottleneck", "FrozenBatchNorm2d"}
+BF16_MODULES |= {"DeepPyramid", "StreamlinedAffinity", "Backbone", "Bottleneck", "FrozenBatchNorm2d"}
 
 Session = Callable[[np.ndarray], dict[str, np.ndarray]]  # From RGB bytes [B, H, W, 3] to the outputs by name.
 

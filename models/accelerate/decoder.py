@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ...util.structures import ImageBatch, TokenGrid
 from ..box_aware.decoder import REFINEMENT_STEP, BoxAwareDecoder
-from ..box_aware.layer import MEAN_COLOUR_KEPT, PREFERENCE_GAIN, BoxPatch, BoxReader, OverlapAttention
+from ..box_aware.layer import PREFERENCE_GAIN, OverlapAttention
+from ..box_aware.reading import MEAN_COLOUR_KEPT, AffinityReader, BoxPatch, BoxReader
 from ..boxes import TINY
 from ..predictions import ABSENT, Predictions, RawOutput
 from .encoder import Folded
@@ -32,21 +33,41 @@ class Planes(NamedTuple):
 
 
 class StreamlinedPatch(nn.Module):
-    """The samples' places are linear in the box, so one small product gives them all."""
+    """The grid's scale and shift go into the product that gives the samples' places."""
 
     def __init__(self, plain: BoxPatch) -> None:
         super().__init__()
-        axes = torch.eye(2).repeat(len(plain.offsets), 1)  # [2 * samples, 2]: x and y in turn
-        self.matrix = nn.Buffer(torch.cat([axes, axes * plain.offsets.reshape(-1, 1)], dim=1))
-        self.samples = len(plain.offsets)
+        self.matrix, self.samples = nn.Buffer(plain.to_places), len(plain.to_places) // 2
+
+    def places(self, boxes: Tensor, planes: Planes) -> Tensor:
+        """Boxes [4, B * Q] to [B * Q, 2 * samples]."""
+        matrix = self.matrix * planes.scale  # For a fixed size, this and the offset are worked out once.
+        return F.linear(boxes.T, matrix, matrix @ planes.shift - 1)
 
     def forward(self, boxes: Tensor, planes: Planes) -> Tensor:
-        """Boxes [4, B * Q] to [B * Q, channels * samples]."""
+        """[B * Q, channels * samples]."""
         batch, channels, _, _ = planes.values.shape
-        matrix = self.matrix * planes.scale  # For a fixed size, this and the offset are worked out once.
-        places = F.linear(boxes.T, matrix, matrix @ planes.shift - 1)
-        samples = F.grid_sample(planes.values, places.view(batch, -1, self.samples, 2), align_corners=False)
+        places = self.places(boxes, planes).view(batch, -1, self.samples, 2)
+        samples = F.grid_sample(planes.values, places, align_corners=False)
         return samples.transpose(1, 2).reshape(-1, channels * self.samples)
+
+
+class StreamlinedMapPatch(StreamlinedPatch):
+    def forward(self, boxes: Tensor, planes: Planes) -> Tensor:
+        """[B * Q, samples], where each box has a plane of its own."""
+        places = self.places(boxes, planes).view(-1, 1, self.samples, 2)
+        return F.grid_sample(planes.values, places, align_corners=False).view(-1, self.samples)
+
+
+class StreamlinedAffinity(nn.Module):
+    def __init__(self, plain: AffinityReader) -> None:
+        super().__init__()
+        self.ask, self.cut, self.from_map = plain.ask, StreamlinedMapPatch(plain.cut), plain.from_map
+
+    def forward(self, x: Tensor, boxes: Tensor, tokens: Planes) -> Tensor:
+        batch, channels, height, width = tokens.values.shape
+        maps = (self.ask(x) * (channels**-0.5 / 2)).view(batch, -1, channels) @ tokens.values.flatten(2)
+        return self.from_map(2 * self.cut(boxes, tokens._replace(values=maps.view(-1, 1, height, width))).tanh())
 
 
 class StreamlinedReader(nn.Module):
@@ -108,10 +129,15 @@ class StreamlinedBoxLayer(nn.Module):
     def __init__(self, plain: Any) -> None:
         super().__init__()
         self.read, self.attention = StreamlinedReader(plain.read), StreamlinedOverlapAttention(plain.attention)
+        self.affinity = None if plain.affinity is None else StreamlinedAffinity(plain.affinity)
         self.ffn, self.norm1, self.norm2, self.pre_norm = plain.ffn, plain.norm1, plain.norm2, plain.pre_norm
 
-    def forward(self, x: Tensor, relations: Tensor, mask: Tensor, *read: Tensor | Planes) -> Tensor:
-        x = x + self.read(*read)
+    def forward(
+        self, x: Tensor, relations: Tensor, mask: Tensor, boxes: Tensor, tokens: Planes, pixels: Planes
+    ) -> Tensor:
+        if self.affinity is not None:
+            x = x + self.affinity(x, boxes, tokens)
+        x = x + self.read(boxes, tokens, pixels)
         if self.pre_norm:
             x = x + self.attention(self.norm1(x), relations, mask)
             return x + self.ffn(self.norm2(x))

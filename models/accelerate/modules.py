@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...util.structures import ImageBatch, TokenGrid, inside
 from ..attention import Attention
-from ..box_aware.layer import BoxReader
+from ..box_aware.reading import BoxReader
 from ..lie_t2t import LIET2T, Gate
 from ..positions import Sine1D
 from ..tokeniser import Normalise, PatchTokeniser, Unfold

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from ...util.structures import TokenGrid
-from ..box_aware.layer import BoxReader
+from ..box_aware.reading import BoxReader
 from .kernels import linear, on_eager_cpu
 
 TAPS = 4
@@ -36,7 +36,8 @@ class _WeightedSums(torch.autograd.Function):
 
 
 def _neighbours(places: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For places [...] along one axis, in cells: the two cells [2, ...] around each, and their weights."""
+    """For places [...] along one axis, from -1 to 1: the two cells [2, ...] around each, and their weights."""
+    places = (places + 1) * (count / 2) - 0.5
     cells = torch.stack([places.floor(), places.floor() + 1])
     return cells.clamp(0, count - 1).int(), (1 - (cells - places).abs()) * ((cells >= 0) & (cells < count))
 
@@ -46,7 +47,7 @@ class FastBoxReader(BoxReader):
         if not (on_eager_cpu(boxes) and grid.tokens.requires_grad):
             return super().read_tokens(boxes, grid)
         batch, height, width, channels = grid.tokens.shape
-        x, y = self.cut_tokens.places(boxes, grid).nan_to_num(-2).movedim(-1, 0).contiguous()  # [B, Q, samples]
+        x, y = self.cut_tokens.places(boxes, grid).nan_to_num(-4).movedim(-1, 0).contiguous()  # [B, Q, samples]
         (columns, along_x), (rows, along_y) = _neighbours(x, width), _neighbours(y, height)
         rows = rows + height * torch.arange(batch, dtype=torch.int32)[:, None, None]
         places, weights = (

@@ -8,13 +8,14 @@ from torch import nn
 
 from ..attention import Attention, PerformerAttention
 from ..box_aware.decoder import BoxAwareDecoder
-from ..box_aware.layer import BoxLayer, BoxPatch, BoxReader, OverlapAttention
-from ..box_aware.pyramid import Pyramid
+from ..box_aware.layer import BoxLayer, OverlapAttention
+from ..box_aware.pyramid import DeepPyramid, Pyramid
+from ..box_aware.reading import AffinityReader, BoxPatch, BoxReader
 from ..elements import Head
 from ..lie_t2t import LIET2T, Gate
 from ..positions import LocalPosition, Sine2D, Sinusoid
 from ..tokeniser import Normalise, PatchTokeniser, Unfold
-from ..transformer import DecoderLayer, EncoderLayer, FeedForward
+from ..transformer import DecoderLayer, Encoder, EncoderLayer, FeedForward
 from .decoder import StreamlinedDecoder
 from .encoder import (
     StreamlinedAttention,
@@ -35,6 +36,11 @@ def _with_streamlined_attention(layer: Any) -> nn.Module:
     return layer
 
 
+def _with_streamlined_pyramid(decoder: BoxAwareDecoder) -> nn.Module:
+    streamline(decoder.pyramid)
+    return StreamlinedDecoder(decoder)
+
+
 STREAMLINED: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
     Normalise: StreamlinedNormalise,
     PatchTokeniser: StreamlinedTokeniser,
@@ -42,12 +48,12 @@ STREAMLINED: dict[type[nn.Module], Callable[[Any], nn.Module]] = {
     Sine2D: StreamlinedSine2D,
     DecoderLayer: _with_streamlined_attention,
     LIET2T: StreamlinedLIET2T,
-    BoxAwareDecoder: StreamlinedDecoder,
+    BoxAwareDecoder: _with_streamlined_pyramid,
 }
 # What those know how to rewrite. A module with any other part, such as a plugin's, keeps its own `forward`.
 KNOWN_PARTS = {*STREAMLINED, Attention, PerformerAttention, LocalPosition, FeedForward, Unfold, Gate, Pyramid}
-KNOWN_PARTS |= {BoxLayer, BoxReader, BoxPatch, OverlapAttention, Head, Sinusoid}
-KNOWN_PARTS |= {nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequential, nn.ModuleList}
+KNOWN_PARTS |= {BoxLayer, BoxReader, AffinityReader, BoxPatch, OverlapAttention, DeepPyramid, Encoder, Head, Sinusoid}
+KNOWN_PARTS |= {nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequential, nn.ModuleList, nn.Identity}
 
 
 @torch.no_grad()

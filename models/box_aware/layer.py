@@ -1,7 +1,6 @@
 """One layer of the box-aware decoder. Boxes are [B, Q, 4], centre and size in pixels; scores are logits [B, Q]."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...util.structures import TokenGrid
@@ -10,57 +9,10 @@ from ..boxes import compare_boxes
 from ..init import xavier
 from ..predictions import ABSENT
 from ..transformer import FeedForward
+from .reading import AffinityReader, BoxReader
 
-PIXEL_SAMPLES = 10  # along each side of a box
-TOKEN_SPAN, PIXEL_SPAN = 1.2, 1.5  # box sizes, so that the edges and some of their surroundings are in view
-MEAN_COLOUR_KEPT = 0.2  # Edges are faint beside a patch's mean colour, and would be learned late.
 RELATIONS = 3
 PREFERENCE_GAIN = 16  # Lets small parameters, moving at the usual rate, dominate a softmax.
-
-
-class BoxPatch(nn.Module):
-    """Cuts a patch of side x side samples to fit each box. An object looks the same in it at any size or place."""
-
-    offsets: Tensor  # [samples, 2], in box sizes from the centre
-
-    def __init__(self, side: int, span: float) -> None:
-        super().__init__()
-        steps = torch.linspace(-span / 2, span / 2, side)
-        self.register_buffer("offsets", torch.cartesian_prod(steps, steps), persistent=False)
-
-    def places(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
-        """[B, Q, samples, 2]: each sample's x and y, in cells from the centre of the grid's first."""
-        pixels = boxes[:, :, None, :2] + self.offsets * (boxes[:, :, None, 2:] + grid.stride)
-        return (pixels - grid.origin) / grid.stride
-
-    def forward(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
-        """[B, Q, channels, samples], from a grid in fp32 that is zero on its padding."""
-        x, y = (self.places(boxes, grid) + 0.5).unbind(-1)
-        fractions = torch.stack([x / grid.tokens.shape[2], y / grid.tokens.shape[1]], dim=-1)
-        return F.grid_sample(grid.tokens.permute(0, 3, 1, 2), 2 * fractions - 1, align_corners=False).transpose(1, 2)
-
-
-class BoxReader(nn.Module):
-    """What a query sees of the image, in place of cross-attention: the tokens under its box, and the pixels."""
-
-    def __init__(self, width: int, token_width: int, token_samples: int) -> None:
-        super().__init__()
-        # Three samples lie on the edges and the centre. More reach past the edges, to see if the object goes on.
-        self.cut_tokens = BoxPatch(token_samples, 1.0 if token_samples <= 3 else TOKEN_SPAN)
-        self.cut_pixels = BoxPatch(PIXEL_SAMPLES, PIXEL_SPAN)
-        self.from_tokens = xavier(nn.Linear(token_width * token_samples**2, width))
-        self.from_pixels = nn.Sequential(
-            xavier(nn.Linear(3 * PIXEL_SAMPLES**2, width)), nn.GELU(), xavier(nn.Linear(width, width))
-        )
-
-    def read_tokens(self, boxes: Tensor, grid: TokenGrid) -> Tensor:
-        return self.from_tokens(self.cut_tokens(boxes, grid).flatten(2))
-
-    def forward(self, boxes: Tensor, tokens: TokenGrid, pixels: TokenGrid) -> Tensor:
-        """[B, Q, D]."""
-        patches = self.cut_pixels(boxes, pixels)
-        patches = patches - (1 - MEAN_COLOUR_KEPT) * patches.mean(-1, keepdim=True)
-        return self.read_tokens(boxes, tokens) + self.from_pixels(2 * patches.flatten(2))
 
 
 def overlaps(boxes: Tensor, scores: Tensor) -> Tensor:
@@ -103,6 +55,7 @@ class BoxLayer(nn.Module):
         self,
         token_width: int,
         token_samples: int,
+        affinity_samples: int,
         width: int,
         heads: int,
         ffn_width: int,
@@ -111,6 +64,7 @@ class BoxLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.read = BoxReader(width, token_width, token_samples)
+        self.affinity = AffinityReader(width, token_width, affinity_samples) if affinity_samples else None
         self.attention = OverlapAttention(width, heads, dropout)
         self.ffn = FeedForward(width, ffn_width, dropout)
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -118,6 +72,8 @@ class BoxLayer(nn.Module):
         self.pre_norm = pre_norm
 
     def forward(self, x: Tensor, boxes: Tensor, scores: Tensor, tokens: TokenGrid, pixels: TokenGrid) -> Tensor:
+        if self.affinity is not None:
+            x = x + self.affinity(x, boxes, tokens)
         x, relations = x + self.read(boxes, tokens, pixels), overlaps(boxes, scores)
         if self.pre_norm:
             x = x + self.dropout(self.attention(self.norm1(x), relations, scores))

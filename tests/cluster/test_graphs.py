@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import BOX_AWARE, ONE_THREAD, noise, objects, shaken, tiny_model
+from helpers import AFFINITY, BOX_AWARE, ONE_THREAD, noise, objects, shaken, tiny_model
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -76,7 +76,7 @@ def doubled(reductions, bucket):
     return future
 
 
-@pytest.mark.parametrize("settings", [{}, BOX_AWARE], ids=["detr", "box_aware"])
+@pytest.mark.parametrize("settings", [{}, BOX_AWARE, AFFINITY], ids=["detr", "box_aware", "affinity"])
 def test_replays_give_the_plain_steps_under_ddp_and_accumulation(settings, one_process_group, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_RECORDINGS", 2)
     plain, targets = shaken(tiny_model(dropout=0, **settings)), [objects(3), objects(1)]

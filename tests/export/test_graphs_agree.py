@@ -6,7 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from helpers import BOX_AWARE, noise, shaken, tiny_config, tiny_model
+from helpers import AFFINITY, BOX_AWARE, noise, shaken, tiny_config, tiny_model
 from torch import nn
 
 from wbdetr.inference.export.builder import Untraceable
@@ -36,7 +36,7 @@ MODELS = {
     "post_norm_boxes": BOX_AWARE | {"token_attention": "softmax", "token_samples": 4},
     "points": QUICK | {"element": "point"},
     "quads": QUICK | {"element": "quad"},
-    "accurate": QUICK | {"vit": "dinov2"},
+    "accurate": QUICK | AFFINITY | {"vit": "dinov2"},
 }
 # The last has fewer tokens than there are queries, and a grid smaller than the unfold.
 SHAPES = [(1, 57, 131), (3, 128, 64), (2, 9, 12)]

@@ -111,6 +111,7 @@ def test_new_classes_learn_at_a_rate_of_their_own_from_the_first_step(shapes):
     assert (run["model"][head] - starter.model[head].float().mean()).abs().max() == pytest.approx(3e-3, rel=0.01)
     assert (run["model"][trunk] - starter.model[trunk]).abs().max() == pytest.approx(1e-6, rel=0.1)
 
+    assert wbdetr(**settings, weights="new", pretrained="starter") == 2
     assert wbdetr(**settings, weights="new", output_dir="known") == 0
     assert wbdetr(**settings, output_dir="scratch") == 0
     assert saved("known")["config"]["class_boost"] is saved("scratch")["config"]["class_boost"] is None

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from helpers import BOX_AWARE, noise, objects, shaken, tiny_config, tiny_model
+from helpers import AFFINITY, BOX_AWARE, noise, objects, shaken, tiny_config, tiny_model
 from torchvision.ops import box_iou, generalized_box_iou
 
 from wbdetr import accelerate
 from wbdetr.models.accelerate import kernels
-from wbdetr.models.attention import PerformerAttention, favor_attention, orthogonal_features
+from wbdetr.models.attention import PerformerAttention, attention_weights, favor_attention, orthogonal_features
 from wbdetr.models.boxes import compare_boxes, to_centred
 from wbdetr.models.lie_t2t import LIET2T
 from wbdetr.training.muon import Muon, orthogonalise
@@ -122,10 +122,19 @@ def test_attention_in_pieces(mask, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("spread", [1, 30], ids=["usual", "overflowing"])
+def test_bf16_inference_attends_as_the_formula_does(spread, monkeypatch):
+    monkeypatch.setattr(kernels, "PIECE_ELEMENTS", 30_000)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, tokens, 3, 16).bfloat16().transpose(1, 2) for tokens in (250, 300, 300))
+    found, wanted = kernels.softmax_attention(q * spread, k, v, None, 0), attention_weights(q * spread, k, None) @ v
+    torch.testing.assert_close(found, wanted, atol=0.03, rtol=0.02)
+
+
 @pytest.mark.parametrize(
     "settings",
-    [{"N": 2, "position_embedding": "sine1d"}, BOX_AWARE | {"position_embedding": "local"}],
-    ids=["detr", "box_aware"],
+    [{"N": 2, "position_embedding": "sine1d"}, BOX_AWARE | {"position_embedding": "local"}, AFFINITY],
+    ids=["detr", "box_aware", "affinity"],
 )
 @pytest.mark.parametrize("exporting", [False, True])
 def test_the_fast_paths_together_give_what_the_plain_modules_do(settings, exporting, monkeypatch):

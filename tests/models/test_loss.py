@@ -1,16 +1,17 @@
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
 import pytest
 import torch
-from helpers import BOX_AWARE, noise, objects, shaken, tiny_model
+from helpers import AFFINITY, BOX_AWARE, noise, objects, shaken, tiny_model
 from torchvision.ops import box_convert, generalized_box_iou
 
 from wbdetr.models.class_scores import SoftmaxScores
 from wbdetr.models.elements import Box
 from wbdetr.models.matcher import FORBIDDEN, HungarianMatcher, Objects, assign
-from wbdetr.models.predictions import Predictions
-from wbdetr.util.structures import ImageBatch
+from wbdetr.models.predictions import Predictions, RawOutput
+from wbdetr.util.structures import ImageBatch, Instances
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,7 +43,7 @@ def test_an_object_never_takes_padding():
     assert assign(costs, [3]).tolist() == [[0, 0], [0, 1], [0, 1]]
 
 
-@pytest.mark.parametrize("settings", [{}, BOX_AWARE], ids=["detr", "box_aware"])
+@pytest.mark.parametrize("settings", [{}, BOX_AWARE, AFFINITY], ids=["detr", "box_aware", "near_misses"])
 def test_the_shares_of_a_split_batch_add_up_to_the_whole(settings):
     model = shaken(tiny_model(**settings)).eval()
     images, targets = [noise(64, 72, seed) for seed in range(3)], [objects(5), objects(0), objects(1)]
@@ -52,6 +53,23 @@ def test_the_shares_of_a_split_batch_add_up_to_the_whole(settings):
     ]
     for name, value in (whole | whole.notes).items():
         torch.testing.assert_close(sum((part | part.notes)[name] for part in parts), value, atol=1e-4, rtol=1e-4)
+
+
+def test_near_misses_learn_the_box_of_the_object_that_they_fit_best_and_stay_background():
+    truth = torch.tensor([[0.0, 0, 10, 10], [4, 0, 14, 10]])
+    # The two matches; three near misses of the first object; one of the second; a far one; and one on padding.
+    lefts = torch.tensor([0.0, 4, -1, 1.5, -2, 3, 12, 0.5])
+    shapes = torch.stack([lefts + 5, *torch.tensor([5.0, 10, 10])[:, None].expand(3, 8)])[:, None, None]
+    found = Predictions(torch.zeros(1, 1, 8, 1), shapes, torch.arange(8)[None] < 7)
+    raw, targets = RawOutput(found, None, torch.tensor([[20, 20]])), [Instances(truth, torch.tensor([0, 0]))]
+    loss = tiny_model(**BOX_AWARE).set_loss
+    plain, mixed = (replace(loss, near_misses=count)(raw, targets, 1, 2).notes for count in (0, 2))
+
+    gaps = torch.tensor([1, 1.5, 1])  # The first object's best two, and the second's only one.
+    iou = (10 - gaps) / (10 + gaps)
+    assert mixed["loss_ce_unscaled"] == plain["loss_ce_unscaled"] and plain["loss_giou_unscaled"] < 1e-6
+    torch.testing.assert_close(mixed["loss_giou_unscaled"], (iou * (1 - iou)).sum() / 2 / 2)
+    torch.testing.assert_close(mixed["loss_bbox_unscaled"], (iou * gaps / 20).sum() / 2 / 2)
 
 
 def test_without_aux_loss_only_the_last_layer_counts():

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 import torch
-from helpers import BOX_AWARE, RETINANET, WHEATLO, noise, objects, shaken, tiny_config, tiny_model
+from helpers import AFFINITY, BOX_AWARE, RETINANET, WHEATLO, noise, objects, shaken, tiny_config, tiny_model
 
 from wbdetr import Config, accelerate, build_model
 from wbdetr.models.attention import PerformerAttention
@@ -30,6 +30,9 @@ VARIANTS = {
     "quick": read_settings("quick") | {"num_queries": 20},
     "points": {"element": "point"},
     "quads": {"element": "quad"},
+    "affinity": AFFINITY | {"N": 2, "out_stride": 32, "position_embedding": "local", "num_queries": 40},
+    "affinity_other_unfold": AFFINITY | {"N": 2, "patch_step": 4, "unfold_padding": 0, "element": "point"},
+    "affinity_one_grid": AFFINITY | {"N": 0, "element": "quad"},
     "box_aware_points": BOX_AWARE | {"element": "point"},
     "box_aware_quads": BOX_AWARE | {"element": "quad"},
     "retinanet": RETINANET,

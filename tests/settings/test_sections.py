@@ -93,5 +93,5 @@ def test_every_setting_that_a_model_takes_changes_it(base):
         elif name in OTHER_VALUES or isinstance(value, str):
             other = OTHER_VALUES.get(name, "file")
         else:
-            other = not value if isinstance(value, bool) else value + 1
+            other = not value if isinstance(value, bool) else (value or 0) + 1
         assert fingerprint(tiny_config(**base | {name: other})) != expected, name
