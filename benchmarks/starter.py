@@ -22,12 +22,12 @@ from wbdetr.models.weights import open_checkpoint
 from wbdetr.util.checkpoint import LAST
 
 SHARED = """
-    --pretrained none --image_size 256 --num_queries 64 --anchor_size 40 --batch_size 16 --effective_batch 16
-    --warmup_steps 100 --mosaic 0.6 --blend 0 --vit_dropout 0 --vit_cache_gb 5 --resume auto
+    --pretrained none --num_queries 64 --anchor_size 40 --batch_size 16 --lr 3e-3 --weight_decay 0.1 --warmup_steps 100
+    --mosaic 0.6 --blend 0 --vit_dropout 0.1 --vit_cache_gb 9 --resume auto
 """
 RECIPES = {
-    "accurate": "--lr 3e-3 --vit_views 2 --vit_aligned 0.5 --calm_from 0.85",
-    "quick": "--model pupil --vit dinov2 --lr 3e-3 --weight_decay 0.1 --vit_views 1 --vit_aligned 0 --calm_from 0.95",
+    "accurate": "--image_size 320 --effective_batch 32 --vit_views 3 --vit_aligned 0.5 --calm_from 0.88",
+    "quick": "--image_size 256 --model pupil --vit dinov2 --vit_views 1 --vit_aligned 0 --calm_from 0.95",
 }
 
 

@@ -20,6 +20,8 @@ pre_norm: true
 decoder: box_aware
 decoder_levels: 2
 token_samples: 4
+affinity_samples: 14
+pyramid_layers: 1
 dec_layers: 3
 dim_feedforward: 320
 num_queries: auto
@@ -48,4 +50,5 @@ jitter: 0.3
 jitter_hue: 0.02
 set_cost_class: 12
 class_loss_coef: 4
+near_misses: 4
 eval_every: auto
