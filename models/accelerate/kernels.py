@@ -14,7 +14,6 @@ from ...util.device import CPU_HAS_AMX, CPU_HAS_BF16
 from ..attention import attention_weights
 
 PIECE_ELEMENTS = 1 << 21  # The largest intermediate that still stays in the processor's cache.
-FEWEST_SCORES_BY_HEAD = 1 << 16  # Below this, a loop over the heads costs more than it saves.
 TAPE_STARTS = 1 << 21
 # oneDNN uses AVX-512 wherever there is some. MKL, torch's default for fp32, runs at half speed on AMD's.
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -95,34 +94,11 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * tape[start : start + x.numel()].view(x.shape)
 
 
-def attention_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For inference without a mask. The weights take one pass, their exponential, where a softmax takes three.
-
-    Scores are taken relative to the first key's, not to the largest, and a column of ones sums the weights. So the
-    sum is at least 1. A score some 80 above the first key's overflows, and the result is then not finite.
-    """
-    q, k = (q * q.shape[-1] ** -0.5).flatten(0, 1).contiguous(), (k - k[:, :, :1]).flatten(0, 1).contiguous()
-    values = F.pad(v, (0, 1), value=1).flatten(0, 1).mT.contiguous()
-    size = piece_length(q, q.shape[1], k.shape[1])
-    sums = [
-        _onednn(_onednn(piece, keys).exp_(), columns)
-        for queries, keys, columns in zip(q, k, values, strict=True)
-        for piece in queries.split(size)
-    ]
-    mixed, mass = torch.cat(sums).view(*v.shape[:2], q.shape[1], -1).split([v.shape[-1], 1], dim=-1)
-    return mixed / mass + 0 * mass  # A sum that overflows alone must not pass as a zero.
-
-
 def softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float) -> Tensor:
     """The fused CPU kernel has no dropout, and without AMX it is slow in bf16. There the plain formula wins."""
     if q.device.type != "cpu" or not (rate or (q.dtype == torch.bfloat16 and not CPU_HAS_AMX)):
         return F.scaled_dot_product_attention(q, k, v, mask, rate)
     batch, heads, queries, _ = q.shape
-    is_plain = mask is None and not rate and not (torch.is_grad_enabled() and v.requires_grad)
-    if is_plain and on_eager_cpu(q) and HAS_ONEDNN and CPU_HAS_BF16 and queries * k.shape[2] >= FEWEST_SCORES_BY_HEAD:
-        mixed = attention_by_head(q, k, v)
-        if mixed.sum().isfinite():
-            return mixed
     size = piece_length(q, queries, batch * heads * k.shape[2])
     if size == queries:
         return dropout(attention_weights(q, k, mask), rate) @ v

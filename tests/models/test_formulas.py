@@ -12,7 +12,7 @@ from torchvision.ops import box_iou, generalized_box_iou
 
 from wbdetr import accelerate
 from wbdetr.models.accelerate import kernels
-from wbdetr.models.attention import PerformerAttention, attention_weights, favor_attention, orthogonal_features
+from wbdetr.models.attention import PerformerAttention, favor_attention, orthogonal_features
 from wbdetr.models.boxes import compare_boxes, to_centred
 from wbdetr.models.lie_t2t import LIET2T
 from wbdetr.training.muon import Muon, orthogonalise
@@ -120,15 +120,6 @@ def test_attention_in_pieces(mask, monkeypatch):
     torch.testing.assert_close(
         kernels.softmax_attention(q, k, v, mask, 0.5), F.scaled_dot_product_attention(q, k, v, mask)
     )
-
-
-@pytest.mark.parametrize("spread", [1, 30], ids=["usual", "overflowing"])
-def test_bf16_inference_attends_as_the_formula_does(spread, monkeypatch):
-    monkeypatch.setattr(kernels, "PIECE_ELEMENTS", 30_000)
-    torch.manual_seed(0)
-    q, k, v = (torch.randn(2, tokens, 3, 16).bfloat16().transpose(1, 2) for tokens in (250, 300, 300))
-    found, wanted = kernels.softmax_attention(q * spread, k, v, None, 0), attention_weights(q * spread, k, None) @ v
-    torch.testing.assert_close(found, wanted, atol=0.03, rtol=0.02)
 
 
 @pytest.mark.parametrize(
