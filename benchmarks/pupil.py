@@ -20,7 +20,7 @@ from wbdetr.models.pretrained.vit import ViT
 from wbdetr.models.wbdetr import WBDETR, assemble
 from wbdetr.settings.config import Config
 from wbdetr.util.interface import Losses
-from wbdetr.util.structures import ImageBatch, ImagesWithFeatures, Instances, TokenGrid
+from wbdetr.util.structures import ImageBatch, ImagesWithFeatures, Instances
 
 IMITATION_WEIGHT = 12
 
@@ -50,19 +50,22 @@ class Pupil(WBDETRWithViT):
     def standardise_on(self, batches: Sequence[Any]) -> None:
         """The teacher has its statistics already."""
 
-    def encode(self, images: ImageBatch) -> list[TokenGrid]:
+    def forward(self, images: ImageBatch) -> RawOutput:
+        """In training, `extra` is each image's error [B] in foretelling the teacher."""
+        images = self.normalise(images)
         grids = WBDETR.encode(self, images)
-        self.errors = torch.zeros(len(images.sizes), device=images.pixels.device)
-        if self.training:
-            wanted = images.features if isinstance(images, ImagesWithFeatures) else self.vit(images)
-            fine, last = grids[1], grids[-1]  # The first has the teacher's grid.
-            guess = self.guess(torch.cat([fine.tokens, enlarge(last.tokens, last, fine)], dim=-1))
-            self.errors = (guess.float() - wanted).square().mean((1, 2, 3))
-        return grids
+        raw: RawOutput = self.decoder(grids, images)
+        if not self.training:
+            return raw
+        wanted = images.features if isinstance(images, ImagesWithFeatures) else self.vit(images)
+        fine, last = grids[1], grids[-1]  # The first has the teacher's grid.
+        guess = self.guess(torch.cat([fine.tokens, enlarge(last.tokens, last, fine)], dim=-1))
+        return raw._replace(extra=(guess.float() - wanted).square().mean((1, 2, 3)))
 
     def loss(self, raw: RawOutput, targets: Sequence[Instances], totals: Sequence[float] | None = None) -> Losses:
         losses = super().loss(raw, targets, totals)
-        losses["loss_imitation"] = IMITATION_WEIGHT * self.errors.sum() / max((totals or self.count(targets))[0], 1)
+        if raw.extra is not None:
+            losses["loss_imitation"] = IMITATION_WEIGHT * raw.extra.sum() / max((totals or self.count(targets))[0], 1)
         return losses
 
 

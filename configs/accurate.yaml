@@ -1,4 +1,4 @@
-# Learns a small dataset from a pretrained start: `quick`'s design, with a frozen DINOv2 ViT-S (88 MB, downloaded once)
+# Learns a small dataset from a pretrained start: `quick`'s design, with DINOv2's ViT-S (88 MB, downloaded once)
 # and our starter weights for the rest. docs/pretrained.md describes both, and how the data settles the `auto` values.
 vit: dinov2
 pretrained: starter
@@ -34,6 +34,7 @@ batch_size: 8
 effective_batch: 8
 optimizer: muon
 lr: 3e-3
+vit_lr: auto
 weight_decay: 0.1
 clip_max_norm: 1
 schedule: linear
@@ -42,6 +43,7 @@ dropout: 0
 redraw_every: 0
 augment: mosaic
 mosaic: auto
+crop: auto
 stretch: 1.2
 blend: auto
 vit_dropout: auto

@@ -1,4 +1,4 @@
-"""For a model with a ViT: the input size and the cached views that a run's time and memory allow.
+"""For a model with a frozen ViT: the input size and the cached views that a run's time and memory allow.
 
 The costs are about those of one CPU core. They are constants, so that a command means the same on every CPU.
 """
@@ -23,6 +23,16 @@ MOST_ENLARGEMENT = 1.5
 LEAST_PASSES = 6  # Down to this, more pixels are worth more than more passes over the data.
 
 
+def vit_seconds(tokens: np.ndarray) -> float:
+    """For its forward pass over images [n] with these numbers of tokens."""
+    return float((VIT_SECONDS_A_TOKEN * tokens * (1 + tokens / TOKENS_THAT_DOUBLE_IT)).sum())
+
+
+def step_seconds(tokens: np.ndarray) -> float:
+    """For training all but the ViT on them."""
+    return float((STEP_SECONDS_AN_IMAGE + STEP_SECONDS_A_TOKEN * tokens).sum())
+
+
 @dataclass(frozen=True)
 class Budget:
     table: AnnotationTable
@@ -37,15 +47,11 @@ class Budget:
         scales = np.minimum(short_side / sizes.min(1), long_side / sizes.max(1))
         return np.ceil(sizes * scales[:, None] / PATCH).prod(1)
 
-    def _vit_seconds(self, tokens: np.ndarray) -> float:
-        return float((VIT_SECONDS_A_TOKEN * tokens * (1 + tokens / TOKENS_THAT_DOUBLE_IT)).sum())
-
     def _fill_seconds(self, tokens: np.ndarray, views: int) -> float:
-        return sum(self._vit_seconds(tokens * view.zoom**2) for view in VIEWS[:views])
+        return sum(vit_seconds(tokens * view.zoom**2) for view in VIEWS[:views])
 
     def _epoch_seconds(self, tokens: np.ndarray, views: int) -> float:
-        rest = float((STEP_SECONDS_AN_IMAGE + STEP_SECONDS_A_TOKEN * tokens).sum())
-        return (rest + (0 if views else self._vit_seconds(tokens))) / (GPU_SPEEDUP if self.on_gpu else 1)
+        return (step_seconds(tokens) + (0 if views else vit_seconds(tokens))) / (GPU_SPEEDUP if self.on_gpu else 1)
 
     def fits_in_memory(self, tokens: np.ndarray, views: int) -> bool:
         return BYTES_A_TOKEN * tokens.sum() * sum(view.zoom**2 for view in VIEWS[:views]) <= 1e9 * self.cache_gb

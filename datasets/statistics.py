@@ -1,7 +1,6 @@
 """Chooses the settings that were left at `auto`, from the training data's statistics."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ..util.errors import UserError
 from .budget import Budget
 from .geometry import iou_table
 from .table import AnnotationTable
+from .tuning import Tuning, interpolate
 
 # A run that sees each image only a few times needs speed. One that would learn its images by heart can afford more
 # pixels, and needs to be hindered for longer. These map the expected passes over the data to a setting.
@@ -27,13 +27,10 @@ MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squ
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
 IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT = 15_000, (10, 100)  # The same, from a pretrained start.
+IMAGES_TO_TUNE, EPOCHS_TO_TUNE = 6000, (3, 100)  # And with the ViT learning too.
+CACHE_SETTINGS = {"vit_views", "vit_cache_gb", "vit_aligned"}
+MOSAIC_IN_CROPS = 0.25
 ANCHORS, ANCHOR_ROUNDS = 5, 30
-
-
-def relative_sides(table: AnnotationTable) -> np.ndarray:
-    """Each object's side (the root of its box's area) as a share of its image's long side."""
-    sides = np.sqrt((table.boxes[:, 2:] - table.boxes[:, :2]).prod(1)) / table.sizes.max(1)[table.owners()]
-    return sides[~table.crowd]
 
 
 def fit_anchors(sides: np.ndarray) -> np.ndarray:
@@ -46,44 +43,61 @@ def fit_anchors(sides: np.ndarray) -> np.ndarray:
     return anchors
 
 
+def _limits(config: Config, table: AnnotationTable, images: int, epoch_range: tuple[int, int]) -> tuple[float, float]:
+    """The run's epochs and minutes, infinite where there is no limit. With neither, it shows about so many images."""
+    if config.epochs is None and config.max_minutes is None:
+        return int(np.clip(images / len(table), *epoch_range)), math.inf
+    return config.epochs or math.inf, config.max_minutes or math.inf
+
+
+def _without_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
+    epochs, minutes = _limits(config, table, IMAGES_TO_LEARN, EPOCH_RANGE)
+    passes = min(epochs, minutes * IMAGES_A_MINUTE / len(table))
+    side = np.clip(interpolate(passes, LONG_SIDE_BY_PASSES) * median, *MEDIAN_OBJECT_PIXELS) / median
+    side = np.clip(np.minimum(side, MOST_ENLARGEMENT * np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
+    return {"epochs": epochs, "image_size": config.max_size or 32 * round(side / 32), "crop": 0}, passes
+
+
+def _with_frozen_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
+    epochs, minutes = _limits(config, table, IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT)
+    budget = Budget(table, epochs, minutes, config.get("vit_cache_gb"), pick_device(config.device).type != "cpu")
+    image_size = config.image_size or config.max_size or budget.long_side(median)
+    tokens = budget.tokens(image_size, config.max_size or image_size)
+    if not budget.fits_in_memory(tokens, views := config.get("vit_views") or 0):
+        raise UserError(f"--vit_views {views} needs more than --vit_cache_gb. Raise that, or give --vit_views auto.")
+    values = {"epochs": epochs, "image_size": image_size, "crop": 0, "vit_lr": 0.0, "vit_views": budget.views(tokens)}
+    return values, max(1.0, min(epochs, budget.passes(tokens)))
+
+
+def _with_tuned_vit(config: Config, table: AnnotationTable) -> tuple[dict[str, Any], float] | None:
+    """None if the ViT is to stay frozen."""
+    asks_for_cache = config.get("vit_views") is not None or CACHE_SETTINGS.intersection(config.typed)
+    if not (config.get("vit_lr") or (config.is_auto("vit_lr") and config.get("pretrained") and not asks_for_cache)):
+        return None
+    epochs, minutes = _limits(config, table, IMAGES_TO_TUNE, EPOCHS_TO_TUNE)
+    long_side = config.image_size or config.max_size
+    if config.image_size and config.max_size:
+        long_side = min(config.max_size, round(config.image_size * np.median(table.sizes.max(1) / table.sizes.min(1))))
+    tuning = Tuning(table, epochs, minutes, config.effective_batch, pick_device(config.device).type != "cpu")
+    tuning = tuning.sized(long_side, config.crop if config.reads("crop") else 0)
+    values = {"epochs": epochs, "image_size": tuning.long_side, "crop": tuning.crop, "vit_lr": tuning.rate()}
+    return (values, tuning.passes()) if config.get("vit_lr") or tuning.pays() else None
+
+
 def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
-    median = float(np.median(relative_sides(table)))
-    chosen: dict[str, Any] = {}
-    has_vit = config.get("vit", "none") != "none"
-    if config.epochs is None and config.max_minutes is None:
-        images, limits = (IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT) if has_vit else (IMAGES_TO_LEARN, EPOCH_RANGE)
-        chosen["epochs"] = int(np.clip(images / len(table), *limits))
-    epochs = config.epochs or chosen.get("epochs", math.inf)
-    passes = min(epochs, (config.max_minutes or math.inf) * IMAGES_A_MINUTE / len(table))
-
-    def by_passes(values: Mapping[int, float]) -> float:
-        return float(np.interp(np.log(passes), np.log(list(values)), list(values.values())))
-
-    on_gpu = has_vit and pick_device(config.device).type != "cpu"
-    budget = Budget(table, epochs, config.max_minutes or math.inf, config.get("vit_cache_gb", 0), on_gpu)
-    if config.image_size is None and has_vit:
-        chosen["image_size"] = config.max_size or budget.long_side(median)
-    elif config.image_size is None:
-        side = np.clip(by_passes(LONG_SIDE_BY_PASSES) * median, *MEDIAN_OBJECT_PIXELS) / median
-        side = np.clip(np.minimum(side, MOST_ENLARGEMENT * np.median(table.sizes.max(1))), *LONG_SIDE_RANGE)
-        chosen["image_size"] = config.max_size or 32 * round(side / 32)
+    median, has_vit = float(np.median(table.relative_sides())), config.get("vit", "none") != "none"
+    # What a run can afford, and the passes over its data that it then makes.
+    if has_vit:
+        values, passes = _with_tuned_vit(config, table) or _with_frozen_vit(config, table, median)
+    else:
+        values, passes = _without_vit(config, table, median)
+    chosen = {name: value for name, value in values.items() if config.is_auto(name) and math.isfinite(value)}
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:
         chosen["max_size"] = image_size
-    if has_vit:
-        tokens = budget.tokens(image_size, config.max_size or image_size)
-        passes = max(1.0, min(epochs, budget.passes(tokens)))
     if config.is_auto("vit_dropout"):
-        chosen["vit_dropout"] = round(by_passes(VIT_DROPOUT_BY_PASSES), 2)
-    if config.reads("vit_views"):
-        views = config.get("vit_views")
-        if views is None:
-            chosen["vit_views"] = budget.views(tokens)
-        elif not budget.fits_in_memory(tokens, views):
-            raise UserError(
-                f"--vit_views {views} needs more than --vit_cache_gb. Raise that, or give --vit_views auto."
-            )
+        chosen["vit_dropout"] = round(interpolate(passes, VIT_DROPOUT_BY_PASSES), 2)
     long_sides = np.minimum(image_size * table.sizes.max(1) / table.sizes.min(1), config.max_size or image_size)
     typical_side = max(4, round(median * float(np.median(long_sides))))
     if config.is_auto("anchor_size"):
@@ -98,10 +112,11 @@ def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
         needed = max(1.25 * table.counts().max(), min(5 * table.counts().mean(), MOST_SPARE_QUERIES))
         chosen["num_queries"] = 10 * math.ceil((needed + 25) / 10)
     if config.is_auto("mosaic"):
-        # A mosaic's cells would cut large objects to pieces.
-        chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [1, 0])), 2)
+        # A mosaic's cells would cut large objects to pieces, and in a crop they are smaller still.
+        most = MOSAIC_IN_CROPS if chosen.get("crop", config.crop) else 1
+        chosen["mosaic"] = round(float(np.interp(median, [0.15, 0.5], [most, 0])), 2)
     if config.is_auto("blend"):
-        chosen["blend"] = round(by_passes(VIT_BLEND_BY_PASSES if has_vit else BLEND_BY_PASSES), 2)
+        chosen["blend"] = round(interpolate(passes, VIT_BLEND_BY_PASSES if has_vit else BLEND_BY_PASSES), 2)
     if config.is_auto("calm_from"):
-        chosen["calm_from"] = round(by_passes(CALM_FROM_BY_PASSES), 2)
+        chosen["calm_from"] = round(interpolate(passes, CALM_FROM_BY_PASSES), 2)
     return chosen

@@ -63,6 +63,11 @@ class AnnotationTable:
         """[images], the objects in each, crowds left out."""
         return np.bincount(self.owners()[~self.crowd], minlength=len(self))
 
+    def relative_sides(self) -> np.ndarray:
+        """Each object's side (the root of its box's area) as a share of its image's long side, crowds left out."""
+        sides = np.sqrt((self.boxes[:, 2:] - self.boxes[:, :2]).prod(1)) / self.sizes.max(1)[self.owners()]
+        return sides[~self.crowd]
+
     def box_hashes(self) -> np.ndarray:
         """[objects], equal for objects that have the same label and box, to a hundredth of a pixel."""
         return np.column_stack([self.labels, (100 * self.boxes).round()]).astype(np.int64) @ HASH_FACTORS

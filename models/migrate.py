@@ -1,7 +1,4 @@
-"""Gives the weights in checkpoints of formats 1 and 2 today's names.
-
-The order of the parameters is the same in every format, so an optimiser's state needs no change.
-"""
+"""Brings the checkpoints of earlier releases up to date."""
 
 import re
 from dataclasses import replace
@@ -17,6 +14,24 @@ LAYER_RENAMES = (
 
 
 def migrated(checkpoint: Checkpoint) -> Checkpoint:
+    return _without_old_vit_state(_renamed(checkpoint))
+
+
+def _without_old_vit_state(checkpoint: Checkpoint) -> Checkpoint:
+    """Up to 0.4.0 a tuned ViT was a group of AdamW or SGD. Its momentum starts again under Muon."""
+    if not (checkpoint.training and checkpoint.config.get("vit_lr")):
+        return checkpoint
+    optimizers = {}
+    for name, saved in checkpoint.training["optimizer"].items():
+        groups = [group for group in saved["param_groups"] if group.get("role") != "backbone"]
+        kept = {index for group in groups for index in group["params"]}
+        state = {index: each for index, each in saved["state"].items() if index in kept}
+        optimizers[name] = {"param_groups": groups, "state": state}
+    return replace(checkpoint, training=checkpoint.training | {"optimizer": optimizers})
+
+
+def _renamed(checkpoint: Checkpoint) -> Checkpoint:
+    """Formats 1 and 2 have other names. Their parameters are in today's order, so an optimiser's state still fits."""
     if not any(".around_ffn.norm." in name for name in checkpoint.model):  # Every older transformer has one.
         return checkpoint
     config = checkpoint.config

@@ -19,3 +19,4 @@ class RawOutput(NamedTuple):
     layers: Predictions  # The last layer is the answer.
     proposals: Predictions | None  # From the encoder's tokens, where the decoder makes them.
     input_sizes: Tensor  # [B, 2], each input image's own height and width
+    extra: Tensor | None = None  # For a plugin's own loss. Under `cuda_graphs`, gradients pass through outputs alone.

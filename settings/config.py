@@ -153,7 +153,9 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         rate = self.lr * self.get("pretrained_lr_factor", 1)
         if role == "classes":
             return rate * (self.get("class_boost") or 0)
-        return self.get("lr_backbone", self.get("vit_lr", rate)) if role == "backbone" else rate
+        if role == "vit":
+            return self.get("vit_lr") or 0
+        return self.get("lr_backbone", rate) if role == "backbone" else rate
 
     def trains_grid_sample(self) -> bool:
         return not self.eval and (self.get("decoder") == "box_aware" or bool(self.plugin))

@@ -44,4 +44,5 @@ class Augmentation(Section):
     mosaic: float | None = setting(None, "share of samples made of four images", high=1, only=MOSAIC)
     stretch: float = setting(1.0, "each side of an image grows or shrinks by up to this factor", low=1, only=MOSAIC)
     blend: float | None = setting(0.0, "mixup: the largest weight of a second, unlabelled image", high=0.5, only=MOSAIC)
+    crop: int | None = setting(0, "train on crops with at most this side, aimed at objects; 0 for none", only=MOSAIC)
     calm_from: float | None = setting(0.85, "share of the run after which mosaics stop", high=1, only=MOSAIC)

@@ -98,7 +98,7 @@ class ViTSettings(Section):
 
     vit: Literal["none", "dinov2"] = architecture("none", "a pretrained ViT whose tokens join LIE-T2T's")
     vit_weights: str = setting(DINOV2, "its name on the hub, or a folder with its model.safetensors", only=WITH_VIT)
-    vit_lr: float = setting(0.0, "its peak learning rate, for a GPU; 0 freezes it", only=WITH_VIT)
+    vit_lr: float | None = setting(0.0, "its peak rate; 0 freezes it, and auto does so in a short run", only=WITH_VIT)
     vit_dropout: float | None = setting(0.0, "dropout on its tokens", high=0.99, only=WITH_VIT)
     vit_views: int | None = setting(
         None, "views of each image whose tokens are cached; 0 runs the ViT in every step", high=6, only=FROZEN_VIT

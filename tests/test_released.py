@@ -72,3 +72,16 @@ def test_an_accurate_run_keeps_its_own_model_under_todays_preset(shapes, capsys)
     assert wbdetr(cfg="accurate", resume="run", epochs=2) == 0
     assert list(saved("tuned")["model"]) == list(saved("run")["model"]) == parts != list(saved("repeated")["model"])
     assert wbdetr(weights="run", **small, affinity_samples=14) == 2 and "contradicts" in capsys.readouterr().err
+
+
+def test_a_released_run_that_tuned_its_vit_resumes(shapes):
+    downloaded(DINOV2)
+    run_released(3, [flags(cfg="accurate", data=shapes, image_size=64, vit_lr=1e-5, epochs=1, output_dir="run")])
+    then = saved("run")
+    assert wbdetr(resume="run", epochs=2) == 0
+    now, matrix = saved("run"), "vit.layers.3.ffn.expand.weight"
+    assert 0 < (now["model"][matrix] - then["model"][matrix]).abs().max() < 1e-4
+    counts = [
+        {int(state["step"]) for state in run["training"]["optimizer"]["adamw"]["state"].values()} for run in (then, now)
+    ]
+    assert counts == [{then["training"]["state"]["step"]}, {now["training"]["state"]["step"]}]

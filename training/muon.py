@@ -11,6 +11,7 @@ MOMENTUM = 0.9
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan's quintic, which drives singular values towards 1.
 ITERATIONS = 3  # Jordan's five cost more than they gain on small models.
 ADAMW_RMS = 0.2  # Scaling updates to AdamW's usual size lets both share one rate (Liu et al., 2025).
+USUAL_WEIGHT = 0.02  # The root mean square of a transformer's matrix.
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -26,12 +27,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Takes 2-D parameters. As with fused AdamW, a `found_inf` of 1 skips the step without a word to the host."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, relative: bool = False
+    ) -> None:
+        """If `relative`, a matrix's step is in proportion to its size, and `lr` is the rate at the usual size."""
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[tuple(sorted(parameter.shape))].append(parameter)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.relative = dtype, relative
         self.found_inf = torch.zeros(())
 
     @torch.no_grad()
@@ -48,6 +52,8 @@ class Muon(torch.optim.Optimizer):
             updates *= go * group["lr"] * ADAMW_RMS * updates.shape[2] ** 0.5
             shrink = 1 - go * group["lr"] * group["weight_decay"]
             for parameter, update in zip(parameters, updates, strict=True):
+                if self.relative:
+                    update *= parameter.norm() / (parameter.numel() ** 0.5 * USUAL_WEIGHT)
                 _wide(parameter).mul_(shrink).sub_(update)
 
 

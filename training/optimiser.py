@@ -1,13 +1,13 @@
 """Turns gradients into new weights."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from ..settings.run import RunConfig
 from ..util.errors import UserError
-from ..util.interface import Trainable
+from ..util.interface import Role, Trainable
 from .muon import Muon
 
 SGD_MOMENTUM = 0.9
@@ -17,7 +17,7 @@ class Optimiser:
     """Clips the gradient and steps the optimisers, unless the gradient is not finite."""
 
     def __init__(self, model: Trainable, config: RunConfig, dtype: torch.dtype) -> None:
-        by_role: dict[str, list[nn.Parameter]] = {"hidden": [], "backbone": [], "classes": [], "other": []}
+        by_role: dict[str, list[nn.Parameter]] = {role: [] for role in get_args(Role)}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 role = model.role_of(name)
@@ -27,6 +27,8 @@ class Optimiser:
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
         if config.optimizer == "muon" and by_role["hidden"]:
             self.optimizers["muon"] = Muon(by_role.pop("hidden"), config.lr, config.weight_decay, dtype)
+        if by_role["vit"]:  # Its matrices differ seventyfold in size, so no one step would suit them all.
+            self.optimizers["vit"] = Muon(by_role.pop("vit"), config.peak_rate("vit"), 0, dtype, relative=True)
         groups = [{"params": group, "role": role} for role, group in by_role.items() if group]
         if config.optimizer == "sgd":
             self.optimizers["sgd"] = sgd = torch.optim.SGD(groups, momentum=SGD_MOMENTUM, fused=True)
@@ -45,7 +47,7 @@ class Optimiser:
             # Muon needs strong decay to keep its matrices small, and that would wear away biases and norms.
             decays = name == self.config.optimizer
             for group in optimizer.param_groups:
-                role = group.get("role", "hidden")
+                role = group.get("role", "vit" if name == "vit" else "hidden")
                 # The warm-up spares what was pretrained. New classes learn meanwhile, or the rest would bend to them.
                 rate = self.config.peak_rate(role) * rate_factor / (warmup if role == "classes" else 1)
                 group.update(lr=rate, weight_decay=self.config.weight_decay * decays)
@@ -61,9 +63,9 @@ class Optimiser:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         try:
             for name, optimizer in self.optimizers.items():
-                optimizer.load_state_dict(saved[name])
+                if name in saved:  # The ViT may have been frozen so far.
+                    optimizer.load_state_dict(saved[name])
         except ValueError:
             raise UserError(
-                "A resumed run cannot turn --lr_backbone, --vit_lr or --class_boost on or off. "
-                "Start anew with --weights."
+                "A resumed run cannot turn --lr_backbone or --class_boost on or off. Start anew with --weights."
             ) from None

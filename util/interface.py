@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .structures import Batch, Size
 
-Role = Literal["hidden", "backbone", "classes", "other"]
+Role = Literal["hidden", "backbone", "vit", "classes", "other"]
 
 
 class Losses(dict[str, Tensor]):
@@ -46,7 +46,7 @@ class Trainable(nn.Module, ABC):
         return self.state_dict()
 
     def role_of(self, name: str) -> Role:
-        """How to optimise the named parameter: Muon may take a hidden matrix; two other roles have own rates."""
+        """How to optimise the named parameter: Muon may take a hidden matrix; three other roles have own rates."""
         return "other"
 
 

@@ -24,6 +24,9 @@ DETR_MAX_ZOOM = DETR_SHORT_SIDES_BEFORE_CROP[-1] / DETR_CROP_SIDES[0]
 
 MAX_ZOOM = 1.5
 CALM_ZOOM = 1.2  # Training ends on whole scenes: no mosaics or stretches, and less zoom.
+CALM_CROP = 1.5  # And on crops with this many times the side.
+AIM_CHOICES = 3  # A crop is one of these many, drawn by the worth of its objects.
+RARITY = 0.7  # An object is worth its class's count ** -RARITY.
 
 
 class Colour(NamedTuple):
@@ -125,21 +128,28 @@ class Mixing(NamedTuple):
     stretch: float
     blend: float
     calm_from: float
+    crop: int = 0
 
 
 class MosaicAugment:
-    """Zoomed and shifted images, one or four to a canvas. All canvases have one size, so nothing is padding."""
+    """Zoomed and shifted images, one or four to a canvas. A step's canvases have one size, so nothing is padding."""
 
     def __init__(self, base: Resize, flip_and_jitter: FlipAndJitter, mixing: Mixing, grid: int) -> None:
-        """The canvas has the images' mean height and width, in whole cells of `grid` pixels."""
+        """The canvas has the images' mean height and width, or a crop's, in whole cells of `grid` pixels."""
         self.base, self.flip_and_jitter = base, flip_and_jitter
-        self.mosaic, self.stretch, self.blend, self.calm_from = mixing
+        self.mosaic, self.stretch, self.blend, self.calm_from, crop = mixing
         sample = range(0, len(base.table), math.ceil(len(base.table) / 1000))
         mean = np.mean([base(image).size for image in sample], axis=0)
-        self.height, self.width = (max(1, round(side / grid)) * grid for side in mean.tolist())
+        self.size, self.calm_size = (
+            [max(1, round(min(side, limit or side) / grid)) * grid for side in mean.tolist()]
+            for limit in (crop, CALM_CROP * crop)
+        )
+        self.aims = 0 < crop < mean.max()
+        self.worth = np.bincount(base.table.labels).clip(min=1) ** -RARITY  # [classes]
 
     def __call__(self, image: int, random: Random, progress: float) -> Plan:
-        calm, height, width = progress >= self.calm_from, self.height, self.width
+        calm = progress >= self.calm_from
+        height, width = self.calm_size if calm else self.size
         cells = [(0, 0, width, height)]
         if not calm and random.random() < self.mosaic:
             x, y = (self.seam(side, random) for side in (width, height))
@@ -147,12 +157,29 @@ class MosaicAugment:
             random.shuffle(cells)
         images = [image, *(random.randrange(len(self.base.table)) for _ in cells[1:])]
         placements = [self.fill(*choice, calm, random) for choice in zip(cells, images, strict=True)]
+        if self.aims and not calm:  # The calm part shows classes and background as often as they really occur.
+            placements = [
+                self.aim(each, cell, each is placements[0], random)
+                for each, cell in zip(placements, cells, strict=True)
+            ]
         mixup = None
         if self.blend:  # To the end, or the calm part would be learned by heart.
             other = random.randrange(len(self.base.table))
             whole = self.base(other).placements[0]._replace(place=(0, 0, width, height))
             mixup = whole, random.uniform(0, self.blend)
         return Plan((height, width), placements, least_visible=0.25, mixup=mixup)
+
+    def aim(self, drawn: Placement, cell: tuple[int, int, int, int], same_image: bool, random: Random) -> Placement:
+        """Of a few ways to fill the cell, favours those with many or rare objects. Most would be background."""
+        table = self.base.table
+        images = [drawn.image if same_image else random.randrange(len(table)) for _ in range(AIM_CHOICES - 1)]
+        choices, worths = [drawn, *(self.fill(cell, image, False, random) for image in images)], []
+        for choice in choices:
+            boxes, labels = table.objects(choice.image)
+            centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+            shown = ((centres > choice.source[:2]) & (centres < choice.source[2:])).all(1)
+            worths.append(self.worth[labels[shown]].sum())
+        return random.choices(choices, worths)[0] if any(worths) else drawn
 
     def seam(self, side: int, random: Random) -> int:
         """Where a mosaic's cells meet along one axis."""

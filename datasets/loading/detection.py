@@ -44,7 +44,7 @@ def build_augment(table: AnnotationTable, config: Config, views: Sequence[View] 
     base = _resize(table, config)
     mirrors = any(view.flip for view in views) if views else mirror_order(table) is not None
     flip_and_jitter = FlipAndJitter(config.hflip * mirrors, config.jitter, config.jitter_hue, config.jitter_chance)
-    mixing = Mixing(config.mosaic or 0, config.stretch, config.blend or 0, config.calm_from or 0)
+    mixing = Mixing(config.mosaic or 0, config.stretch, config.blend or 0, config.calm_from or 0, config.crop or 0)
     augment: Augment = base
     if config.augment == "detr":
         augment = DetrAugment(base, flip_and_jitter)

@@ -1,6 +1,8 @@
 """Carries out augmentation plans: pixels and boxes in, a batch out."""
 
 import math
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,18 @@ FILL = (124, 116, 104)  # The colour that normalises to zero, like the world bey
 FILLER_SIZE = (64, 64)
 RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 YIQ_TO_RGB = np.linalg.inv(RGB_TO_YIQ)
+
+
+def _from_arrays(columns: dict[str, np.ndarray]) -> Instances:
+    return Instances(**{name: torch.from_numpy(column) for name, column in columns.items()})
+
+
+def _as_arrays(objects: Instances) -> tuple[Any, ...]:
+    return _from_arrays, ({name: each.numpy(force=True) for name, each in vars(objects).items() if each is not None},)
+
+
+# Or a worker would hand over each small tensor through a shared file of its own, while the GPU waits.
+ForkingPickler.register(Instances, _as_arrays)
 
 
 def recolour(pixels: Tensor, colour: Colour) -> Tensor:

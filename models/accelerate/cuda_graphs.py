@@ -91,7 +91,8 @@ class Recording:
                 raw = torch.func.functional_call(model, leaves, self.images)
             groups = [group for group in (raw.layers, raw.proposals) if group is not None]
             self.valid = [group.valid for group in groups]
-            return [each for group in groups for each in (group.logits, group.shapes)]
+            extra = [] if raw.extra is None else [raw.extra]
+            return [each for group in groups for each in (group.logits, group.shapes)] + extra
 
         def backward() -> None:
             found = torch.autograd.grad(outputs, list(leaves.values()), self.output_gradients)
@@ -172,7 +173,7 @@ class Recordings:
         outputs = iter(_Replay.apply(self, recording, *parameters))
         masks = [None if valid is None else valid.clone() for valid in recording.valid]
         layers, *proposals = [Predictions(next(outputs), next(outputs), valid) for valid in masks]
-        return RawOutput(layers, proposals[0] if proposals else None, images.sizes)
+        return RawOutput(layers, proposals[0] if proposals else None, images.sizes, next(outputs, None))
 
     def _recording_for(self, model: nn.Module, images: ImageBatch, parameters: list[nn.Parameter]) -> Recording | None:
         """The one of this shape, made if there is room. Or else the smallest that holds the images, if any does."""

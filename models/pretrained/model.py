@@ -48,7 +48,7 @@ class WBDETRWithViT(WBDETR):
         vit.std *= features.std(0, correction=0).clamp(min=1e-2)
 
     def role_of(self, name: str) -> Role:
-        return "backbone" if name.startswith("vit.") else super().role_of(name)
+        return "vit" if name.startswith("vit.") else super().role_of(name)
 
 
 def build_with_vit(config: Config, num_classes: int, element: Element, parts: type[Parts] = Parts) -> WBDETRWithViT:
@@ -56,5 +56,7 @@ def build_with_vit(config: Config, num_classes: int, element: Element, parts: ty
     if not tokens.N or tokens.unfold_kernel != 2 * tokens.unfold_padding + 1:
         raise UserError("--vit needs --N 1 or more, and an unfold that is centred: kernel 3 with padding 1, say.")
     widths, strides = grid_plan(tokens, config.of(TransformerSettings).hidden_dim)
-    vit = ViT(patch=strides[1]).requires_grad_(settings.vit_lr > 0)
+    vit = ViT(patch=strides[1]).requires_grad_(False)
+    for weights in vit.layers.parameters() if settings.vit_lr else ():
+        weights.requires_grad_(weights.ndim == 2)  # The layers' matrices are all that is tuned.
     return WBDETRWithViT(vit, widths[1], settings.vit_dropout or 0, **assemble(config, num_classes, element, parts))

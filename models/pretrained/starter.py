@@ -36,10 +36,11 @@ def open_starter(source: str, preset: str) -> Checkpoint:
 
 
 def load_starter(model: Detector, starter: Checkpoint, known: Sequence[int], element: str) -> None:
-    """`known[label]` is that class's label in the starter, or -1. The model keeps its own ViT."""
+    """`known[label]` is that class's label in the starter, or -1. Only a whole checkpoint brings a ViT."""
     weights = model.state_dict()
     for name, ours in weights.items():
-        if not _is_ours(name) or (name.startswith("decoder.box_head") and element != starter.config["element"]):
+        other_element = name.startswith("decoder.box_head") and element != starter.config["element"]
+        if other_element or not (_is_ours(name) or name in starter.model):
             continue
         theirs = starter.model.get(name, torch.empty(0)).float()
         if name.startswith(model.class_head[0]) and len(theirs):

@@ -137,3 +137,18 @@ def test_cached_tokens_are_inputs_too():
         raw = model(ImagesWithFeatures(**vars(batch_of([(28, 28)])), features=tokens))
         torch.testing.assert_close(raw.layers.logits, tokens @ model.weight)
     assert [each.images.pixels.shape[1] for each in recordings.kept] == [28]
+
+
+def test_a_plugins_extra_output_is_replayed_with_its_gradient():
+    class Penalised(torch.nn.Linear):
+        def forward(self, images):
+            found = images.pixels.float() @ self.weight
+            return RawOutput(Predictions(found, 2 * found), None, images.sizes, found.square().mean())
+
+    plain = Penalised(3, 3, bias=False)
+    replayed = copy.deepcopy(plain)
+    cuda_graphs.use_cuda_graphs(replayed)
+    for seed in (0, 1):
+        for model in (plain, replayed):
+            model(batch_of([(32, 32)], seed)).extra.backward()
+    torch.testing.assert_close(replayed.weight.grad, plain.weight.grad)

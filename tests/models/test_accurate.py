@@ -84,6 +84,19 @@ def test_the_vit_is_frozen_unless_it_has_a_rate_and_a_run_can_be_a_starter(run, 
     )
     frozen, tuned = (saved(each)["model"]["vit.layers.3.ffn.expand.weight"] for each in (run, "tuned"))
     assert 0 < (frozen - tuned).abs().max() < 1e-4
+    assert wbdetr(**SMALL, data=shapes, pretrained="tuned/checkpoint.pth", epochs=1, output_dir="again") == 0
+    assert torch.equal(saved("again")["model"]["vit.layers.3.ffn.expand.weight"], tuned)
+
+
+def test_a_run_that_tunes_the_vit_on_crops_resumes_exactly_and_trains_on_two_processes(dinov2, shapes):
+    settings = {name: value for name, value in SMALL.items() if name != "vit_views"}
+    settings |= {"data": shapes, "vit_lr": 1e-4, "crop": 32, "schedule": "step", "precision": "auto"}
+    assert wbdetr(**settings, epochs=2, output_dir="whole") == wbdetr(**settings, epochs=1, output_dir="halves") == 0
+    assert wbdetr(resume="halves", epochs=2) == 0
+    first, second = (saved(each)["model"] for each in ("whole", "halves"))
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    finish(start(through=launcher(2), **settings, batch_size=4, epochs=1, output_dir="two"))
+    assert len(log_of("two")) == 1
 
 
 def test_another_architecture_needs_no_starter_and_says_so(dinov2, shapes, capsys):

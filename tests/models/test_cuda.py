@@ -12,6 +12,7 @@ from helpers import (
     RETINANET,
     TINY,
     WHEATLO,
+    downloaded,
     finish,
     launcher,
     log_of,
@@ -27,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wbdetr import Config, accelerate, build_model
 from wbdetr.models.accelerate.cuda_graphs import use_cuda_graphs
+from wbdetr.settings.detr import DINOV2
 from wbdetr.training.optimiser import Optimiser
 from wbdetr.util.structures import ImageBatch
 
@@ -144,6 +146,19 @@ def test_other_models_train_and_predict(settings, shapes):
     assert wbdetr(cfg=TINY, epochs=12, eval_every=6, augment="none", clip_max_norm=10, **common, **settings) == 0
     assert log_of("run")[-1]["train_loss"] < log_of("run")[0]["train_loss"]
     assert wbdetr("predict", shapes / "val2017", weights="run") == 0
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["plain", "graphs"])
+@pytest.mark.parametrize(
+    "settings", [{"vit_lr": 0}, {"vit_views": 2}, {"vit_lr": 1e-4, "crop": 96}], ids=["frozen", "cached", "tuned"]
+)
+def test_accurate_learns_shapes(settings, graphs):
+    downloaded(DINOV2)
+    assert wbdetr("shapes", train=24, val=10, output_dir="shapes") == 0
+    common = {"data": "shapes", "device": "cuda", "image_size": 160, "num_workers": 1, "eval_every": 99}
+    assert wbdetr(cfg="accurate", epochs=25, cuda_graphs=graphs, output_dir="run", **common, **settings) == 0
+    assert log_of("run")[-1]["test_coco_eval_bbox"][1] > 0.6
+    assert wbdetr("predict", "shapes/val2017", weights="run") == 0
 
 
 def test_the_projects_train(tiny_sam, rings, cards):

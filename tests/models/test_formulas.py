@@ -182,6 +182,16 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values():
     assert diagonal.min() > 0.5 and diagonal.max() < 1.5
 
 
+def test_relative_muon_moves_small_and_large_matrices_by_the_same_share():
+    start, gradient = 0.02 * torch.randn(16, 32), torch.randn(16, 32)
+    small, large, usual = start / 10, start * 10, start.clone()
+    small.grad = large.grad = usual.grad = gradient
+    Muon([small, large], 0.01, 0, torch.float32, relative=True).step()
+    Muon([usual], 0.01, 0, torch.float32).step()
+    torch.testing.assert_close(small * 10, large / 10)
+    assert (large / 10 - start).norm() == pytest.approx((usual - start).norm(), rel=0.1)
+
+
 def test_muon_on_a_group_is_muon_on_each_and_skips_a_bad_step():
     together = [torch.randn(shape) for shape in ((16, 32), (32, 16), (16, 32))]
     apart = [matrix.clone() for matrix in together]
