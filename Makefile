@@ -1,5 +1,5 @@
 # `make demo` and `make test` each set up .venv by themselves.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 

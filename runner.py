@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -28,8 +28,6 @@ from .util.errors import Interrupted, UserError
 from .util.interface import Evaluator, Trainable, TrainLoader
 from .util.launch import placement
 from .util.structures import Category
-
-C = TypeVar("C", bound=RunConfig)
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def find_resumed(
     )
 
 
-def task_settings(schema: type[C], settings: Mapping[str, Any]) -> tuple[C, Resumed | None]:
+def task_settings[C: RunConfig](schema: type[C], settings: Mapping[str, Any]) -> tuple[C, Resumed | None]:
     """A project's flags, over the YAML file that their `cfg` names, over the settings of the run that they resume."""
     flags = {name: value for name, value in settings.items() if name != "cfg"}
     from_file = read_settings(settings["cfg"], schema) if settings.get("cfg") else {}
@@ -107,7 +105,7 @@ def task_settings(schema: type[C], settings: Mapping[str, Any]) -> tuple[C, Resu
     return for_this_launch(config, flags, resumed), resumed
 
 
-def for_this_launch(config: C, flags: Mapping[str, Any], resumed: Resumed | None) -> C:
+def for_this_launch[C: RunConfig](config: C, flags: Mapping[str, Any], resumed: Resumed | None) -> C:
     """The settings, knowing which of them were typed, with the batch sizes that the launched processes will use."""
     typed = (earlier_flags(resumed.checkpoint) if resumed else set()) | flags.keys()
     stated, place = replace(config, typed=tuple(sorted(typed & config.stored().keys()))), placement()

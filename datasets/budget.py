@@ -1,6 +1,6 @@
 """For a model with a frozen ViT: the input size and the cached views that a run's time and memory allow.
 
-The costs are about those of one CPU core. They are constants, so that a command means the same on every CPU.
+The costs are those of one recent core in bf16. Nothing is timed, so a command always means the same on one machine.
 """
 
 import math
@@ -15,12 +15,18 @@ PATCH, BYTES_A_TOKEN = 16, 1152
 VIT_SECONDS_A_TOKEN, TOKENS_THAT_DOUBLE_IT = 1.6e-4, 2300  # Attention costs the square of the tokens.
 STEP_SECONDS_AN_IMAGE, STEP_SECONDS_A_TOKEN = 0.008, 6e-5
 GPU_SPEEDUP = 20
+SPEED_IN_FP32, THREAD_EXPONENT, MOST_THREADS = 0.3, 0.8, 8  # A CPU without bf16 is an older one, too.
 # The most of a run that filling the cache may take, for each number of views. One view has no mirror image.
 FILL_SHARE_BY_VIEWS = {6: 0.2, 4: 0.25, 2: 0.4, 1: 0.45}
 MEDIAN_OBJECT_PIXELS = 48
 LONG_SIDE_RANGE = (288, 640)
 MOST_ENLARGEMENT = 1.5
 LEAST_PASSES = 6  # Down to this, more pixels are worth more than more passes over the data.
+
+
+def cpu_speed(bf16: bool, threads: int) -> float:
+    """As a multiple of that core's."""
+    return (1 if bf16 else SPEED_IN_FP32) * min(threads, MOST_THREADS) ** THREAD_EXPONENT
 
 
 def vit_seconds(tokens: np.ndarray) -> float:

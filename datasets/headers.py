@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from ..util.errors import UserError
 from ..util.files import replacing
 from .images import SIDEWAYS, opened, orientation, upright_size
 
-T = TypeVar("T")
-R = TypeVar("R")
 THREADS, CHUNK = 64, 16
 SLOW_SECONDS = 0.001  # A file that keeps us waiting for longer is worth a thread.
 MARKED_BYTES, MARKED_PLACES = 4096, 8
@@ -34,7 +32,7 @@ class Headers(NamedTuple):
     unreadable: dict[str, str]  # By path: why.
 
 
-def map_files(read: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
+def map_files[T, R](read: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
     """`map` with a progress bar. Threads only slow a local disk down, so they start once the waiting shows."""
 
     def read_chunk(start: int) -> list[R]:

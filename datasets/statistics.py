@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..settings.config import Config
-from ..util.device import pick_device
+from ..util.device import pick_device, pick_dtype
 from ..util.errors import UserError
-from .budget import Budget
+from .budget import Budget, cpu_speed
 from .geometry import iou_table
 from .table import AnnotationTable
 from .tuning import Tuning, interpolate
@@ -50,6 +51,14 @@ def _limits(config: Config, table: AnnotationTable, images: int, epoch_range: tu
     return config.epochs or math.inf, config.max_minutes or math.inf
 
 
+def _core_minutes(config: Config, minutes: float) -> tuple[float, bool]:
+    """What the minutes are worth on the core that `budget.py` knows, and whether the run is on a GPU."""
+    device = pick_device(config.device)
+    if device.type != "cpu":
+        return minutes, True
+    return minutes * cpu_speed(pick_dtype(config.precision, device) == torch.bfloat16, torch.get_num_threads()), False
+
+
 def _without_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
     epochs, minutes = _limits(config, table, IMAGES_TO_LEARN, EPOCH_RANGE)
     passes = min(epochs, minutes * IMAGES_A_MINUTE / len(table))
@@ -60,7 +69,8 @@ def _without_vit(config: Config, table: AnnotationTable, median: float) -> tuple
 
 def _with_frozen_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
     epochs, minutes = _limits(config, table, IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT)
-    budget = Budget(table, epochs, minutes, config.get("vit_cache_gb"), pick_device(config.device).type != "cpu")
+    minutes, on_gpu = _core_minutes(config, minutes)
+    budget = Budget(table, epochs, minutes, config.get("vit_cache_gb"), on_gpu)
     image_size = config.image_size or config.max_size or budget.long_side(median)
     tokens = budget.tokens(image_size, config.max_size or image_size)
     if not budget.fits_in_memory(tokens, views := config.get("vit_views") or 0):
@@ -78,7 +88,8 @@ def _with_tuned_vit(config: Config, table: AnnotationTable) -> tuple[dict[str, A
     long_side = config.image_size or config.max_size
     if config.image_size and config.max_size:
         long_side = min(config.max_size, round(config.image_size * np.median(table.sizes.max(1) / table.sizes.min(1))))
-    tuning = Tuning(table, epochs, minutes, config.effective_batch, pick_device(config.device).type != "cpu")
+    minutes, on_gpu = _core_minutes(config, minutes)
+    tuning = Tuning(table, epochs, minutes, config.effective_batch, on_gpu)
     tuning = tuning.sized(long_side, config.crop if config.reads("crop") else 0)
     values = {"epochs": epochs, "image_size": tuning.long_side, "crop": tuning.crop, "vit_lr": tuning.rate()}
     return (values, tuning.passes()) if config.get("vit_lr") or tuning.pays() else None

@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
-U = TypeVar("U")
 THREADS, DEPTH = 2, 4
 
 
-def ahead(work: Callable[[T], U], items: Iterable[T], is_live: Callable[[T], bool] = lambda _: False) -> Iterator[U]:
+def ahead[T, U](
+    work: Callable[[T], U], items: Iterable[T], is_live: Callable[[T], bool] = lambda _: False
+) -> Iterator[U]:
     """Like `map`. A live item's result is given before the next item is asked for."""
     pending: deque[Future[U]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from ..util.errors import UserError, suggestion
 from .baselines import RetinaNetSettings, WheatloSettings
@@ -14,7 +14,6 @@ from .plugins import plugin_table
 from .run import Launch, Recipe, RunConfig
 from .schema import Section, architecture, conditions_of, names_in, setting, settings_of
 
-S = TypeVar("S", bound=Section)
 Sections = tuple[type[Section], ...]
 
 MODEL_SETTINGS: dict[str, Sections] = {
@@ -101,7 +100,7 @@ class Config(DetectorLaunch, RunConfig, Augmentation, Data, InputSize, ModelChoi
         """A plugin's model or element that declares no settings may read any of ours."""
         return {**plugin_table(self.plugin, "SETTINGS"), **ours}.get(name, tuple(chain(*ours.values())))
 
-    def of(self, kind: type[S]) -> S:
+    def of[S: Section](self, kind: type[S]) -> S:
         """The section that a part of the model reads."""
         return next(section for section in self.sections if isinstance(section, kind))
 

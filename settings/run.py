@@ -3,12 +3,11 @@
 import os
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self
 
 from ..util.errors import UserError, some
 from .schema import Condition, Section, chosen, conditions_of, names_in, setting, settings_of
 
-T = TypeVar("T")
 AVERAGED = Condition("a run with --ema", lambda config: config.ema)
 
 
@@ -61,7 +60,7 @@ class Launch(Section):
     dist_url: str = setting("env://", "where the processes meet")
 
 
-def with_default(name: str, default: T) -> T:
+def with_default[T](name: str, default: T) -> T:
     """Declares a setting of `Recipe` again, with the default that suits a task."""
     return field(default=default, metadata=settings_of(Recipe)[name].metadata)
 

@@ -7,11 +7,10 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import Field, dataclass, field, fields
 from functools import cache
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from ..util.errors import UserError, suggestion
 
-T = TypeVar("T")
 TRUTH_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
@@ -27,12 +26,12 @@ def chosen(name: str, *values: str) -> Condition:
     return Condition(f"--{name} {' or '.join(values)}", lambda config: getattr(config, name) in values)
 
 
-def setting(default: T, help: str, low: float = 0, high: float = math.inf, only: Condition | None = None) -> T:
+def setting[T](default: T, help: str, low: float = 0, high: float = math.inf, only: Condition | None = None) -> T:
     """Declares a setting. A number must lie between `low` and `high`, inclusive."""
     return field(default=default, metadata={"help": help, "range": (low, high), "only": only, "architecture": False})
 
 
-def architecture(default: T, help: str, low: float = 0, high: float = math.inf, only: Condition | None = None) -> T:
+def architecture[T](default: T, help: str, low: float = 0, high: float = math.inf, only: Condition | None = None) -> T:
     """Declares a setting that shapes the model. A checkpoint keeps its own, and a flag may not contradict it."""
     return field(default=default, metadata={"help": help, "range": (low, high), "only": only, "architecture": True})
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from . import launch
 from .errors import Interrupted, UserError
 from .rendezvous import meet
 
-T = TypeVar("T")
 POLL_SECONDS = 0.5
 TIMEOUT = timedelta(minutes=30)
 
@@ -53,7 +52,7 @@ def add_up_on_device(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value on the main process, and nothing on the others."""
     if world_size() == 1:
         return [value]
@@ -62,7 +61,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def from_main(value: T) -> T:
+def from_main[T](value: T) -> T:
     """The main process's value, on every process."""
     box = [value]
     if world_size() > 1:

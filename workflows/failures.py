@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TypeVar
 
 from ..inference.inputs import as_user_error, originals
 from ..util.console import Progress, warn
 from ..util.errors import UserError
-
-T = TypeVar("T")
 
 
 class Failures:
@@ -26,7 +23,7 @@ class Failures:
             raise UserError(f"{self.count:,} of the files failed, as listed above. {outcome}")
 
 
-def each_photo(
+def each_photo[T](
     paths: Sequence[str], work: Callable[[str], T], title: str, failures: Failures
 ) -> Iterator[tuple[str, T]]:
     """Each path for which `work` succeeds, with its result."""

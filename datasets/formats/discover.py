@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from ...util import distributed
 from ...util.console import say, warn
@@ -30,7 +29,6 @@ FORMATS = {
     "CSV": tables,
 }
 SECONDS_BETWEEN_WORDS = 10.0
-T = TypeVar("T")
 
 
 def read_dataset(
@@ -72,7 +70,7 @@ def load_dataset(
     return on_main(lambda: announce(open_dataset(data, images, only, keypoints, extras)))
 
 
-def on_main(work: Callable[[], T]) -> T:
+def on_main[T](work: Callable[[], T]) -> T:
     """One process does the work, and all get its result. It sends word meanwhile, so that no other times out."""
     if not distributed.is_main():
         while (result := distributed.from_main(None)) is None:

@@ -48,6 +48,7 @@ class Workers:
             sampler=self,
             collate_fn=_unchanged,
             num_workers=count,
+            multiprocessing_context="fork" if count and _forks() else None,
             persistent_workers=count > 0,
             pin_memory=device.type == "cuda",
             worker_init_fn=partial(_outlive_signals, self._closed),
@@ -68,8 +69,8 @@ class Workers:
 
 
 def _forks() -> bool:
-    """False on macOS and Windows, and from Python 3.14 on Linux."""
-    return multiprocessing.get_start_method() == "fork"
+    """False on macOS and Windows. On Linux we fork in place of Python's fork server, so that workers share caches."""
+    return multiprocessing.get_start_method() != "spawn"
 
 
 @contextmanager

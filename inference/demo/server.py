@@ -21,7 +21,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from string import Template
-from typing import Any, Generic, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from PIL import Image
@@ -32,7 +32,6 @@ from ...util.errors import UserError
 from ..inputs import as_user_error
 from ..sources import source_picture
 
-T = TypeVar("T")
 FIRST_PORT = 7860
 MAX_MEGABYTES = 200
 PHOTOS_KEPT = 4  # A page whose photo has been dropped from memory sends it again.
@@ -40,7 +39,7 @@ PREVIEW_SIDE = 1400
 
 
 @dataclass(frozen=True)
-class Upload(Generic[T]):
+class Upload[T]:
     name: str  # The user's own.
     picture: Image.Image  # Upright, at full size.
     preview: Image.Image  # What the page shows. Drawing on it is quick, however large the photo is.
@@ -51,7 +50,7 @@ class Upload(Generic[T]):
         return max(self.preview.size) / max(self.picture.size)
 
 
-class Demo(ABC, Generic[T]):
+class Demo[T](ABC):
     """What one page does. `choices` are what its script keeps in `choices`."""
 
     title: str

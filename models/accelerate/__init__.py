@@ -5,7 +5,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,10 +22,8 @@ from ..transformer import EncoderLayer
 from .cuda_graphs import use_cuda_graphs
 from .modules import FASTER, FastLinear
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def accelerate(model: M, config: Config | None = None) -> M:
+def accelerate[M: nn.Module](model: M, config: Config | None = None) -> M:
     """Puts in the fast paths, in place, with the same parameters. Call it once the model is on its device.
 
     `config` may ask for more: `grad_checkpoint`, `compile` or `cuda_graphs`.
@@ -54,7 +52,7 @@ def accelerate(model: M, config: Config | None = None) -> M:
     return model
 
 
-def freeze(model: M, dtype: torch.dtype) -> M:
+def freeze[M: nn.Module](model: M, dtype: torch.dtype) -> M:
     """For inference only. Casts the matrices now, which autocast would do again on every call."""
     for module in model.modules():
         if isinstance(module, FastLinear | nn.Conv2d):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from ...util.structures import ImageBatch
 from ..predictions import Predictions, RawOutput
 
-T = TypeVar("T")
 WARM_UP_PASSES = 2
 SMALL_SIDE, SMALL_STEP, LARGE_STEP = 512, 32, 128
 MOST_RECORDINGS = 32  # COCO's augmentation gives about 40 shapes, some of them very rare.
@@ -60,7 +59,7 @@ class Recorder:
             yield
         torch.cuda.current_stream().wait_stream(self._stream)
 
-    def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    def record[T](self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """A function that replays `work`, and the tensors that each replay fills."""
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as the loader's and NCCL's watchdog, may go on using the GPU.

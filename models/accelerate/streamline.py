@@ -1,7 +1,7 @@
 """Rewrites a model for export: the same function, from fewer and larger operations."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,8 +25,6 @@ from .encoder import (
     StreamlinedSine2D,
     StreamlinedTokeniser,
 )
-
-M = TypeVar("M", bound=nn.Module)
 
 
 def _with_streamlined_attention(layer: Any) -> nn.Module:
@@ -57,7 +55,7 @@ KNOWN_PARTS |= {nn.Linear, nn.LayerNorm, nn.Dropout, nn.ReLU, nn.GELU, nn.Sequen
 
 
 @torch.no_grad()
-def streamline(model: M) -> M:
+def streamline[M: nn.Module](model: M) -> M:
     """Changes a plain model in place. From then on it only predicts, in fp32, on batches without padding."""
     for name, child in model.named_children():
         if type(child) in STREAMLINED and all(type(part) in KNOWN_PARTS for part in child.modules()):

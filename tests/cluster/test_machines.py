@@ -37,14 +37,16 @@ def own_samples(module, large=False):
     return type("Own", (), {"__module__": module, "too_large_to_copy": lambda self: large})()
 
 
-@pytest.mark.parametrize(("method", "workers"), [("fork", 1), ("spawn", 0)])
+@pytest.mark.parametrize(("method", "workers"), [("fork", 1), ("forkserver", 1), ("spawn", 0)])
 def test_a_large_cache_is_never_copied_to_workers(monkeypatch, method, workers):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda: method)
-    assert loaders.Workers(own_samples("elsewhere", large=True), 1, CPU)._loader.num_workers == workers
+    loader = loaders.Workers(own_samples("elsewhere", large=True), 1, CPU)._loader
+    assert loader.num_workers == workers
+    assert not workers or loader.multiprocessing_context.get_start_method() == "fork"
 
 
 def test_samples_that_the_script_defines_keep_the_script(monkeypatch):
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "forkserver")
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda: "spawn")
     script = sys.modules["__main__"]
     for module, kept in (("__main__", True), ("elsewhere", False)):
         loader = loaders.Workers(own_samples(module), 1, CPU)._loader

@@ -33,7 +33,7 @@ def scattered(images, sides=(40, 40), rare_every=10):
 
 
 def accurate(**flags):
-    config = combine(read_settings("accurate"), {"device": "cpu", **flags})
+    config = combine(read_settings("accurate"), {"device": "cpu", "precision": "bf16", **flags})
     return replace(config, typed=tuple(flags))
 
 
@@ -76,6 +76,8 @@ def test_a_crop_that_holds_the_whole_image_changes_nothing():
         (400, {}, True),
         (400, {"max_minutes": 60}, True),
         (400, {"max_minutes": 1}, False),
+        (400, {"max_minutes": 10}, True),
+        (400, {"max_minutes": 10, "precision": "fp32"}, False),
         (400, {"epochs": 1}, False),
         (20, {"max_minutes": 60}, False),
         (400, {"max_minutes": 60, "vit_views": 0}, False),
@@ -87,6 +89,13 @@ def test_the_vit_is_tuned_where_there_is_the_time_and_the_data(images, flags, tu
     chosen = choose_settings(accurate(**flags), scattered(images))
     assert (chosen["vit_lr"] > 0) == (chosen["crop"] > 0) == tunes
     assert not (tunes and "vit_views" in chosen)
+
+
+def test_a_timed_run_plans_for_the_threads_that_it_has(monkeypatch):
+    config, table = accurate(max_minutes=2), scattered(400)
+    alone = choose_settings(config, table)
+    monkeypatch.setattr("torch.get_num_threads", lambda: 8)
+    assert choose_settings(config, table)["vit_lr"] > alone["vit_lr"] == 0
 
 
 def test_a_given_rate_decides_it_whatever_the_time():
