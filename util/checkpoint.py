@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .errors import UserError
+from .legacy_pth import read_legacy
 from .files import replacing
 from .structures import Category
 
@@ -100,10 +101,11 @@ def _read_torch(path: Path) -> Any:
     """Tensors and plain values, in the zip or the legacy layout. DETR's checkpoints also hold their flags."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"  # zipfile.is_zipfile would deny it of one that is cut short.
-    if is_zip:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load would take damaged weights without a word.
-                raise zipfile.BadZipFile
+    if not is_zip:
+        return read_legacy(path)
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load would take damaged weights without a word.
+            raise zipfile.BadZipFile
     path_names = ("pathlib.PosixPath", "pathlib._local.PosixPath")  # Python 3.13 writes the second.
     inert: list[Any] = [argparse.Namespace, *((PurePosixPath, name) for name in path_names)]
     with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(inert):

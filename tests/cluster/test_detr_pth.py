@@ -15,6 +15,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import wbdetr as api
 from wbdetr.models.weights import open_checkpoint
+from wbdetr.util.legacy_pth import read_legacy
 from wbdetr.util.structures import ImageBatch, TokenGrid
 
 WIDTH = 16
@@ -128,6 +129,13 @@ def test_pickled_code_never_runs_and_a_cut_file_is_refused(resnet, zipped):
         with pytest.raises(api.UserError, match="cannot be opened"):
             open_checkpoint(name)
     assert not Path("ran").exists()
+
+
+def test_the_old_layout_gives_back_views_and_every_usual_type():
+    whole = torch.randn(4, 6)
+    tensors = [whole, whole[1:, ::2].T, torch.empty(0, 3), torch.tensor(7), whole.half(), whole.double(), whole > 0]
+    torch.save(tensors, "old.pth", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_legacy(Path("old.pth")), tensors, atol=0, rtol=0)
 
 
 RELEASE_WRITES = """

@@ -189,7 +189,7 @@ def test_relative_muon_moves_small_and_large_matrices_by_the_same_share():
     Muon([small, large], 0.01, 0, torch.float32, relative=True).step()
     Muon([usual], 0.01, 0, torch.float32).step()
     torch.testing.assert_close(small * 10, large / 10)
-    assert (large / 10 - start).norm() == pytest.approx((usual - start).norm(), rel=0.1)
+    assert float((large / 10 - start).norm() / (usual - start).norm()) == pytest.approx(1, rel=0.1)
 
 
 def test_muon_on_a_group_is_muon_on_each_and_skips_a_bad_step():
