@@ -27,10 +27,7 @@ SHARED = """
 """
 RECIPES = {
     "accurate": "--image_size 320 --effective_batch 32 --vit_views 3 --vit_aligned 0.5 --calm_from 0.88",
-    "quick": """
-        --image_size 256 --affinity_samples 14 --near_misses 4 --model pupil --vit dinov2 --vit_views 1 --vit_aligned 0
-        --calm_from 0.95
-    """,
+    "quick": "--image_size 256 --model pupil --vit dinov2 --vit_views 1 --vit_aligned 0 --calm_from 0.95",
 }
 
 

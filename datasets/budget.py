@@ -39,6 +39,13 @@ def step_seconds(tokens: np.ndarray) -> float:
     return float((STEP_SECONDS_AN_IMAGE + STEP_SECONDS_A_TOKEN * tokens).sum())
 
 
+def wanted_side(table: AnnotationTable, median_object: float) -> int:
+    """The largest long side that helps. `median_object` is a share of its image's."""
+    least, most = LONG_SIDE_RANGE
+    native = MOST_ENLARGEMENT * float(np.median(table.sizes.max(1)))
+    return 32 * math.ceil(min(max(MEDIAN_OBJECT_PIXELS / median_object, least), native, most) / 32)
+
+
 @dataclass(frozen=True)
 class Budget:
     table: AnnotationTable
@@ -78,11 +85,9 @@ class Budget:
         views = self.views(tokens)
         return (60 * self.minutes - self._fill_seconds(tokens, views)) / self._epoch_seconds(tokens, views)
 
-    def long_side(self, median_object: float) -> int:
-        """The largest that helps and that the time allows. `median_object` is a share of its image's long side."""
-        least, most = LONG_SIDE_RANGE
-        native = MOST_ENLARGEMENT * float(np.median(self.table.sizes.max(1)))
-        wanted = 32 * math.ceil(min(max(MEDIAN_OBJECT_PIXELS / median_object, least), native, most) / 32)
+    def long_side(self, wanted: int) -> int:
+        """The largest, up to that, which the time allows."""
+        least = LONG_SIDE_RANGE[0]
         for side in range(wanted, least, -32):
             tokens = self.tokens(side, side)
             views, is_timed = self.views(tokens), math.isfinite(self.minutes)

@@ -9,10 +9,10 @@ import torch
 from ..settings.config import Config
 from ..util.device import pick_device, pick_dtype
 from ..util.errors import UserError
-from .budget import Budget, cpu_speed
+from .budget import Budget, cpu_speed, wanted_side
+from .crops import CropPlan, interpolate
 from .geometry import iou_table
 from .table import AnnotationTable
-from .tuning import Tuning, interpolate
 
 # A run that sees each image only a few times needs speed. One that would learn its images by heart can afford more
 # pixels, and needs to be hindered for longer. These map the expected passes over the data to a setting.
@@ -28,10 +28,13 @@ MOST_SPARE_QUERIES = 175  # Their attention to each other costs their number squ
 IMAGES_TO_LEARN = 60_000  # What `--epochs auto` shows the model, unless that would be too few epochs or too many.
 EPOCH_RANGE = (30, 1000)
 IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT = 15_000, (10, 100)  # The same, from a pretrained start.
-IMAGES_TO_TUNE, EPOCHS_TO_TUNE = 6000, (3, 100)  # And with the ViT learning too.
+IMAGES_IN_CROPS, EPOCHS_IN_CROPS = 6000, (3, 100)  # And with the ViT in every step.
+WORTH_THE_CACHE = 1.2  # A side this many times as long gains more than the steps that a cache would allow.
 CACHE_SETTINGS = {"vit_views", "vit_cache_gb", "vit_aligned"}
 MOSAIC_IN_CROPS = 0.25
 ANCHORS, ANCHOR_ROUNDS = 5, 30
+
+type Choice = tuple[dict[str, Any], float]  # What a run can afford, and the passes over its data that it then makes.
 
 
 def fit_anchors(sides: np.ndarray) -> np.ndarray:
@@ -59,7 +62,7 @@ def _core_minutes(config: Config, minutes: float) -> tuple[float, bool]:
     return minutes * cpu_speed(pick_dtype(config.precision, device) == torch.bfloat16, torch.get_num_threads()), False
 
 
-def _without_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
+def _without_vit(config: Config, table: AnnotationTable, median: float) -> Choice:
     epochs, minutes = _limits(config, table, IMAGES_TO_LEARN, EPOCH_RANGE)
     passes = min(epochs, minutes * IMAGES_A_MINUTE / len(table))
     side = np.clip(interpolate(passes, LONG_SIDE_BY_PASSES) * median, *MEDIAN_OBJECT_PIXELS) / median
@@ -67,11 +70,24 @@ def _without_vit(config: Config, table: AnnotationTable, median: float) -> tuple
     return {"epochs": epochs, "image_size": config.max_size or 32 * round(side / 32), "crop": 0}, passes
 
 
-def _with_frozen_vit(config: Config, table: AnnotationTable, median: float) -> tuple[dict[str, Any], float]:
+def _with_vit(config: Config, table: AnnotationTable, median: float) -> Choice:
+    """It is tuned if there is time. Frozen, its tokens are cached, unless that would cost too many pixels."""
+    asks_for_cache = config.get("vit_views") is not None or CACHE_SETTINGS.intersection(config.typed)
+    is_free = config.get("pretrained") and not asks_for_cache
+    tuned = _crop_plan(config, table, tunes_vit=True)
+    if config.get("vit_lr") or (is_free and config.is_auto("vit_lr") and tuned.tuning_pays()):
+        return _on_crops(tuned)
+    wanted, frozen = wanted_side(table, median), _crop_plan(config, table, tunes_vit=False)
+    values, passes = _on_whole_images(config, table, wanted)
+    gains = not values["vit_views"] or min(wanted, frozen.long_side) >= WORTH_THE_CACHE * values["image_size"]
+    return _on_crops(frozen) if is_free and frozen.crop and gains and not frozen.on_gpu else (values, passes)
+
+
+def _on_whole_images(config: Config, table: AnnotationTable, wanted: int) -> Choice:
     epochs, minutes = _limits(config, table, IMAGES_TO_ADAPT, EPOCHS_TO_ADAPT)
     minutes, on_gpu = _core_minutes(config, minutes)
     budget = Budget(table, epochs, minutes, config.get("vit_cache_gb"), on_gpu)
-    image_size = config.image_size or config.max_size or budget.long_side(median)
+    image_size = config.image_size or config.max_size or budget.long_side(wanted)
     tokens = budget.tokens(image_size, config.max_size or image_size)
     if not budget.fits_in_memory(tokens, views := config.get("vit_views") or 0):
         raise UserError(f"--vit_views {views} needs more than --vit_cache_gb. Raise that, or give --vit_views auto.")
@@ -79,30 +95,25 @@ def _with_frozen_vit(config: Config, table: AnnotationTable, median: float) -> t
     return values, max(1.0, min(epochs, budget.passes(tokens)))
 
 
-def _with_tuned_vit(config: Config, table: AnnotationTable) -> tuple[dict[str, Any], float] | None:
-    """None if the ViT is to stay frozen."""
-    asks_for_cache = config.get("vit_views") is not None or CACHE_SETTINGS.intersection(config.typed)
-    if not (config.get("vit_lr") or (config.is_auto("vit_lr") and config.get("pretrained") and not asks_for_cache)):
-        return None
-    epochs, minutes = _limits(config, table, IMAGES_TO_TUNE, EPOCHS_TO_TUNE)
+def _crop_plan(config: Config, table: AnnotationTable, tunes_vit: bool) -> CropPlan:
+    epochs, minutes = _limits(config, table, IMAGES_IN_CROPS, EPOCHS_IN_CROPS)
+    minutes, on_gpu = _core_minutes(config, minutes)
     long_side = config.image_size or config.max_size
     if config.image_size and config.max_size:
         long_side = min(config.max_size, round(config.image_size * np.median(table.sizes.max(1) / table.sizes.min(1))))
-    minutes, on_gpu = _core_minutes(config, minutes)
-    tuning = Tuning(table, epochs, minutes, config.effective_batch, on_gpu)
-    tuning = tuning.sized(long_side, config.crop if config.reads("crop") else 0)
-    values = {"epochs": epochs, "image_size": tuning.long_side, "crop": tuning.crop, "vit_lr": tuning.rate()}
-    return (values, tuning.passes()) if config.get("vit_lr") or tuning.pays() else None
+    plan = CropPlan(table, epochs, minutes, config.effective_batch, on_gpu, tunes_vit)
+    return plan.sized(long_side, config.crop if config.reads("crop") else 0)
+
+
+def _on_crops(plan: CropPlan) -> Choice:
+    vit = {"vit_lr": plan.vit_rate()} if plan.tunes_vit else {"vit_lr": 0.0, "vit_views": 0}
+    return {"epochs": plan.epochs, "image_size": plan.long_side, "crop": plan.crop, **vit}, plan.passes()
 
 
 def choose_settings(config: Config, table: AnnotationTable) -> dict[str, Any]:
     """Values for the settings that are `auto` and that this run uses. The table must hold an object."""
     median, has_vit = float(np.median(table.relative_sides())), config.get("vit", "none") != "none"
-    # What a run can afford, and the passes over its data that it then makes.
-    if has_vit:
-        values, passes = _with_tuned_vit(config, table) or _with_frozen_vit(config, table, median)
-    else:
-        values, passes = _without_vit(config, table, median)
+    values, passes = (_with_vit if has_vit else _without_vit)(config, table, median)
     chosen = {name: value for name, value in values.items() if config.is_auto(name) and math.isfinite(value)}
     image_size = config.image_size or chosen["image_size"]
     if config.max_size is None:

@@ -1,4 +1,4 @@
-"""`--crop`, and the plan of a run that tunes its ViT."""
+"""`--crop`, and the choice between cached tokens, crops and a tuned ViT."""
 
 from collections import Counter
 from dataclasses import replace
@@ -80,6 +80,7 @@ def test_a_crop_that_holds_the_whole_image_changes_nothing():
         (400, {"max_minutes": 10, "precision": "fp32"}, False),
         (400, {"epochs": 1}, False),
         (20, {"max_minutes": 60}, False),
+        (150, {"max_minutes": 60}, False),
         (400, {"max_minutes": 60, "vit_views": 0}, False),
         (400, {"max_minutes": 60, "vit_cache_gb": 4}, False),
         (400, {"max_minutes": 60, "pretrained": "none"}, False),
@@ -87,8 +88,25 @@ def test_a_crop_that_holds_the_whole_image_changes_nothing():
 )
 def test_the_vit_is_tuned_where_there_is_the_time_and_the_data(images, flags, tunes):
     chosen = choose_settings(accurate(**flags), scattered(images))
-    assert (chosen["vit_lr"] > 0) == (chosen["crop"] > 0) == tunes
-    assert not (tunes and "vit_views" in chosen)
+    assert (chosen["vit_lr"] > 0) == tunes
+    assert not tunes or (chosen["crop"] > 0 and "vit_views" not in chosen)
+
+
+@pytest.mark.parametrize(
+    ("images", "side", "flags", "crops"),
+    [
+        (400, 40, {}, True),
+        (20, 40, {}, False),
+        (200, 400, {}, False),
+        (400, 40, {"vit_cache_gb": 2}, False),
+        (400, 40, {"crop": 0}, False),
+        (400, 40, {"augment": "detr"}, False),
+    ],
+)
+def test_a_short_run_takes_crops_where_a_cache_would_shrink_small_objects(images, side, flags, crops):
+    chosen = choose_settings(accurate(max_minutes=2, **flags), scattered(images, (side, side)))
+    assert chosen["vit_lr"] == 0 and bool(chosen.get("crop")) == crops == (chosen["vit_views"] == 0)
+    assert not crops or chosen["image_size"] >= 480
 
 
 def test_a_timed_run_plans_for_the_threads_that_it_has(monkeypatch):
@@ -99,7 +117,7 @@ def test_a_timed_run_plans_for_the_threads_that_it_has(monkeypatch):
 
 
 def test_a_given_rate_decides_it_whatever_the_time():
-    frozen = choose_settings(accurate(max_minutes=60, vit_lr=0), scattered(400))
+    frozen = choose_settings(accurate(max_minutes=60, vit_lr=0), scattered(100))
     tuned = choose_settings(accurate(max_minutes=1, vit_lr=1e-4), scattered(400))
     assert frozen["vit_views"] > 0 == frozen["crop"] and tuned["crop"] > 0 and "vit_views" not in tuned
 

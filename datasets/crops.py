@@ -1,4 +1,4 @@
-"""Whether a run has the time to tune its ViT, and at what size, crop and rate. The costs are those of `budget.py`."""
+"""For a run whose ViT sees every step's images: the size, crop and rate that suit its time. Costs are `budget.py`'s."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from .budget import GPU_SPEEDUP, LONG_SIDE_RANGE, MOST_ENLARGEMENT, PATCH, step_seconds, vit_seconds
 from .table import AnnotationTable
 
-FEWEST_STEPS, FEWEST_IMAGES = 150, 100  # With less, a frozen ViT and its cache do as well.
+FEWEST_STEPS, FEWEST_IMAGES, FEWEST_OBJECTS = 150, 100, 300  # With less, a frozen ViT does as well as a tuned one.
 BACKWARD_COST, UPDATE_SECONDS = 2, 0.3  # The ViT's: as a multiple of its forward pass, and for each step.
 SMALL_OBJECT_PIXELS = 48
 LONG_SIDE_BY_STEPS = {150: 480, 2400: 736}  # At most.
@@ -24,14 +24,15 @@ def interpolate(count: float, values: Mapping[int, float]) -> float:
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """A run that tunes the ViT. It trains on crops, so a larger input costs it no more."""
+class CropPlan:
+    """It trains on crops, so a larger input costs it no more."""
 
     table: AnnotationTable
     epochs: float  # Either may be infinite.
     minutes: float
     step_images: int
     on_gpu: bool
+    tunes_vit: bool
     long_side: int = LONG_SIDE_RANGE[0]
     crop: int = min(CROP_BY_STEPS.values())  # 0 for whole images.
 
@@ -42,7 +43,9 @@ class Tuning:
 
     def steps(self) -> float:
         tokens = np.full(self.step_images, self._tokens(self.crop))
-        seconds = step_seconds(tokens) + (1 + BACKWARD_COST) * vit_seconds(tokens) + UPDATE_SECONDS
+        seconds = step_seconds(tokens) + vit_seconds(tokens)
+        if self.tunes_vit:
+            seconds += BACKWARD_COST * vit_seconds(tokens) + UPDATE_SECONDS
         by_clock = 60 * self.minutes / seconds * (GPU_SPEEDUP if self.on_gpu else 1)
         return min(by_clock, self.epochs * len(self.table) / self.step_images)
 
@@ -50,14 +53,18 @@ class Tuning:
         """How often it sees each pixel."""
         return self.steps() * self.step_images / len(self.table) * self._tokens(self.crop) / self._tokens(0)
 
-    def pays(self) -> bool:
-        return self.steps() >= FEWEST_STEPS and len(self.table) >= FEWEST_IMAGES
+    def tuning_pays(self) -> bool:
+        return (
+            self.steps() >= FEWEST_STEPS
+            and len(self.table) >= FEWEST_IMAGES
+            and self.table.counts().sum() >= FEWEST_OBJECTS
+        )
 
-    def rate(self) -> float:
+    def vit_rate(self) -> float:
         """The weights wander as the root of the steps, and forget if they go far."""
         return float(f"{min(RATE_FOR_ONE_STEP / math.sqrt(self.steps()), HIGHEST_RATE):.2g}")
 
-    def sized(self, long_side: int | None, crop: int | None) -> "Tuning":
+    def sized(self, long_side: int | None, crop: int | None) -> "CropPlan":
         """With these, or for None with what suits the objects and the time."""
         steps, labels = self.steps(), self.table.labels[~self.table.crowd]
         weights = 1 / np.bincount(labels)[labels]  # AP is a mean over classes, so a rare one counts as much as any.
