@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .errors import UserError
-from .legacy_pth import read_legacy
 from .files import replacing
+from .legacy_pth import read_legacy
 from .structures import Category
 
 FORMAT = "wbdetr"
