@@ -5,7 +5,7 @@ torch now opens it only by running whatever the file names. Here a file can name
 
 import pickle
 from argparse import Namespace
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -16,6 +16,15 @@ from torch import Tensor
 MAGIC = 0x1950A86A20F9469CFC6C
 COUNT_BYTES = 8  # Each storage's values follow their number.
 DTYPES = {"Float": "f4", "Double": "f8", "Half": "f2", "Long": "i8", "Int": "i4", "Byte": "u1", "Bool": "?"}
+PLAIN: dict[tuple[str, str], Any] = {
+    ("collections", "OrderedDict"): OrderedDict,
+    ("collections", "Counter"): Counter,
+    ("__builtin__", "set"): set,
+    ("torch", "Size"): torch.Size,
+    ("torch", "device"): torch.device,
+    ("torch._utils", "_rebuild_parameter"): lambda values, *_: values,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),  # How pickle writes bytes.
+}
 
 
 class _Reader(pickle.Unpickler):
@@ -29,8 +38,8 @@ class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # Each answer is new or immutable, because a pickle may set attributes on whatever it is given.
         match module, name:
-            case "collections", "OrderedDict":
-                return OrderedDict
+            case known if known in PLAIN:
+                return lambda *values: PLAIN[known](*values)
             case "argparse", "Namespace":
                 return type(name, (Namespace,), {})
             case "pathlib" | "pathlib._local", "PosixPath":

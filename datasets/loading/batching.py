@@ -44,7 +44,9 @@ class StepPlanner:
     def largest_batch(self) -> list[Plan]:
         """The worst that padding can do: the tallest and the widest of many plans, in one batch with the largest."""
         random = Random(self.seed)
-        plans = [self.augment(draw % self.images, random, 0.0) for draw in range(max(self.images, LEAST_DRAWS))]
+        draws = range(max(self.images, LEAST_DRAWS))
+        # At both ends of the run, because crops grow towards its end.
+        plans = [self.augment(draw % self.images, random, progress) for progress in (0.0, 1.0) for draw in draws]
         room = self._batch_sizes(min(self.step_images, self.images), rank=0)[0]
         extremes = [max(plans, key=lambda plan: plan.size[axis]) for axis in (0, 1) if room > 1]
         return extremes + heapq.nlargest(room - len(extremes), plans, key=lambda plan: math.prod(plan.size))

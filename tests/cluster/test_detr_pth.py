@@ -138,6 +138,15 @@ def test_the_old_layout_gives_back_views_and_every_usual_type():
     torch.testing.assert_close(read_legacy(Path("old.pth")), tensors, atol=0, rtol=0)
 
 
+def test_the_old_layout_gives_back_what_other_training_scripts_store():
+    weight = torch.nn.Parameter(torch.ones(2))
+    schedule = torch.optim.lr_scheduler.MultiStepLR(torch.optim.AdamW([weight]), [3]).state_dict()
+    plain = [schedule, torch.device("cpu"), torch.Size([2]), {1}, b"\xff"]
+    torch.save([weight, plain], "old.pth", _use_new_zipfile_serialization=False)
+    found, rest = read_legacy(Path("old.pth"))
+    assert torch.equal(found, weight) and rest == plain
+
+
 RELEASE_WRITES = """
 import runpy, torch
 from pathlib import Path

@@ -7,6 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from wbdetr.datasets.loading.batching import StepPlanner
 from wbdetr.datasets.loading.detection import build_augment
 from wbdetr.datasets.statistics import choose_settings
 from wbdetr.datasets.table import AnnotationTable
@@ -56,6 +57,11 @@ def test_crops_keep_the_scale_and_grow_for_the_calm_part():
     widths = [plan.placements[0].source[2] - plan.placements[0].source[0] for plan in early]
     assert np.median(widths) == pytest.approx(256, rel=0.1)
     assert [plan.placements[0].image for plan in early] == [seed % 50 for seed in range(500)]
+
+
+def test_a_preflight_tries_the_largest_crops():
+    augment = build_augment(scattered(50), accurate(image_size=800, max_size=800, calm_from=0.7, crop=256))
+    assert {plan.size for plan in StepPlanner(augment, 50, 8, 8, seed=0).largest_batch()} == {(384, 384)}
 
 
 def test_crops_are_aimed_at_objects_and_most_at_rare_ones(monkeypatch):
